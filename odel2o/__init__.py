@@ -1,0 +1,29 @@
+"""A differentiable ODE solver with per-sample events, and the fast optimizers that it learns."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use: importing PyTorch takes longer than `odel2o --help` may.
+_NAMES_BY_MODULE = {
+    "errors": ["InputError", "Odel2oError", "SolveError"],
+    "loading": ["load"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+_SYSTEMS = ("sparse", "mri", "num")
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SYSTEMS:
+        return importlib.import_module(f"odel2o.{name}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'odel2o' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"odel2o.{_MODULE_OF[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SYSTEMS]

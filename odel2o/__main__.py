@@ -1,0 +1,3 @@
+from odel2o.cli.main import main
+
+main()

@@ -1,0 +1,22 @@
+"""The odel2o command."""
+
+import sys
+
+import typer
+
+from odel2o.errors import Odel2oError
+
+app = typer.Typer(
+    help="Learn fast optimizers by training differential equations.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="odel2o")
+    except (Odel2oError, OSError) as error:
+        sys.exit(f"odel2o: {' '.join(str(error).split())}")

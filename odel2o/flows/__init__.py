@@ -1,0 +1,1 @@
+"""The Hessian-damped flow, its coefficient models and its conditions."""

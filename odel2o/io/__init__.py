@@ -1,0 +1,1 @@
+"""Data files in, run folders out."""

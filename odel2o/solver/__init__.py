@@ -1,0 +1,1 @@
+"""One batched ODE solver. It knows nothing of optimization."""

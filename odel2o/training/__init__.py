@@ -1,0 +1,1 @@
+"""Trainers, and the run loop that they share."""

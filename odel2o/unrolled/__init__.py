@@ -1,0 +1,1 @@
+"""Classical iterations and their learned forms, as fields for the solver."""
