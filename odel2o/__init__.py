@@ -9,6 +9,11 @@ __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
     "errors": ["InputError", "Odel2oError", "SolveError"],
     "loading": ["load"],
+    "solver.api": ["solve"],
+    "solver.events": ["Event"],
+    "solver.field": ["Iteration"],
+    "solver.solution": ["Solution", "Status"],
+    "solver.torchdiffeq_api": ["odeint", "odeint_adjoint", "odeint_event"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 _SYSTEMS = ("sparse", "mri", "num")

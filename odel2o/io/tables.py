@@ -1,0 +1,135 @@
+"""Delimited text as people save it: any usual separator, titles, blank rows, an optional header."""
+
+import csv
+import io
+import re
+from collections import Counter
+from itertools import pairwise
+
+import pandas as pd
+
+from odel2o.errors import InputError
+from odel2o.io.files import PathLike, existing_file
+
+MAX_TABLE_BYTES = 2**31
+SAMPLE_LINES = 200
+SEPARATORS = ("\t", ";", ",", "|", " ")
+NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf)|", re.IGNORECASE)
+COMMA_NUMBER = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def read_table(path: PathLike) -> pd.DataFrame:
+    """Columns are named by the header, or numbered from 0. The index is the line in the file.
+
+    The first full row is a header if it has text above a column of numbers.
+    """
+    lines = _content_lines(path)
+    separator = max(SEPARATORS, key=lambda choice: _regularity(_cells(lines, choice)))
+    sample = _cells(lines, separator)
+    titles = _title_rows(sample)
+    numbers, sample = list(lines)[titles:], sample[titles:]
+    has_header = _is_header(sample)
+    try:
+        frame = pd.read_csv(
+            io.StringIO("\n".join(lines[number] for number in numbers)),
+            sep=r"\s+" if separator == " " else separator,
+            header=0 if has_header else None,
+            decimal=_decimal_mark(sample[has_header:], separator, path),
+            skipinitialspace=True,
+            keep_default_na=False,
+            na_values=["", "nan", "NaN"],
+            float_precision="round_trip",
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        reason = re.sub(r"(?<=line )\d+", lambda n: str(numbers[int(n[0]) - 1]), str(error))
+        raise InputError(f"{path} is not a regular table: {reason.strip()}") from error
+    if len(frame) != len(numbers) - has_header or not isinstance(frame.index, pd.RangeIndex):
+        raise InputError(f"{path} is not a regular table: check its quotes and its header's length")
+    frame.index = pd.Index(numbers[has_header:], name="line")
+    frame = frame.dropna(axis="columns", how="all")
+    if frame.empty:
+        raise InputError(f"{path} has no rows of data")
+    for name in frame.select_dtypes(exclude=["number", "bool"]):
+        frame[name] = frame[name].str.strip()
+    return frame.rename(columns=str.strip) if has_header else frame
+
+
+def _content_lines(path: PathLike) -> dict[int, str]:
+    file = existing_file(path)
+    if file.stat().st_size > MAX_TABLE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB for a table")
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from error
+    numbered = enumerate(text.split("\n"), start=1)
+    lines = {n: line for n, line in numbered if line.strip(' \t,;|"\x1a') and line[0] != "#"}
+    if not lines:
+        raise InputError(f"{path} is empty")
+    return lines
+
+
+def _cells(lines: dict[int, str], separator: str) -> list[list[str]]:
+    sample = [line for line, _ in zip(lines.values(), range(SAMPLE_LINES), strict=False)]
+    if separator == " ":
+        return [line.split() for line in sample]
+    try:
+        rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
+        return [[cell.strip() for cell in row] for row in rows]
+    except csv.Error:  # one enormous cell: not the separator
+        return [[line] for line in sample]
+
+
+def _width(rows: list[list[str]]) -> tuple[int, int]:
+    """The commonest row length, the later one on a tie, and how many rows have it."""
+    return Counter(map(len, reversed(rows))).most_common(1)[0]
+
+
+def _regularity(rows: list[list[str]]) -> bool:
+    width, count = _width(rows)
+    return width > 1 and 2 * count >= len(rows)
+
+
+def _title_rows(rows: list[list[str]]) -> int:
+    """Leading rows of text that are narrower than the table, or fill only their first cell."""
+    width, count = _width(rows)[0], 0
+    for row, below in pairwise(rows):
+        filled = [cell for cell in row if cell]
+        narrow = len(row) < width or 2 * len(filled) <= sum(map(bool, below))
+        caption = len(filled) <= 2 or len(row) < width - 1
+        if not (narrow and caption) or NUMBER.fullmatch(filled[0]):
+            break
+        count += 1
+    return count
+
+
+def _is_header(rows: list[list[str]]) -> bool:
+    return len(rows) > 1 and any(
+        not NUMBER.fullmatch(top) and 2 * sum(bool(NUMBER.fullmatch(c)) for c in rest) > len(rest)
+        for top, *rest in zip(*rows, strict=False)
+    )
+
+
+def _decimal_mark(rows: list[list[str]], separator: str, path: PathLike) -> str:
+    with_comma = [cell for row in rows for cell in row if COMMA_NUMBER.fullmatch(cell)]
+    if with_comma and separator != ";" and all(map(THOUSANDS.fullmatch, with_comma)):
+        raise InputError(
+            f"{path}: the comma in {with_comma[0]!r} may mark decimals or thousands: "
+            "save the numbers with a decimal point and no grouping"
+        )
+    return "," if with_comma else "."
+
+
+def numeric_columns(frame: pd.DataFrame, path: PathLike) -> pd.DataFrame:
+    """The frame as floats, or an error that names the first cell that is no number."""
+    numbers = frame.apply(pd.to_numeric, errors="coerce").astype(float)
+    missing = numbers.isna().to_numpy()
+    if missing.any():
+        row, column = divmod(int(missing.argmax()), missing.shape[1])
+        cell, name = frame.iat[row, column], frame.columns[column]
+        found = "empty or NaN" if pd.isna(cell) else f"{cell!r}, not a number"
+        label = repr(name) if isinstance(name, str) else name + 1
+        raise InputError(f"{path}, line {frame.index[row]}, column {label} is {found}")
+    return numbers

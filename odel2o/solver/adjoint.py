@@ -1,0 +1,176 @@
+"""The discrete adjoint: pull cotangents back through the very steps that were taken.
+
+The state is never integrated backwards, which would explode on a damped system.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odel2o.errors import SolveError
+from odel2o.solver.backprop import Backprop
+from odel2o.solver.closure import ClosureGradients, ClosureWatch
+from odel2o.solver.step import Interval, Step, Stepper, Tap
+from odel2o.solver.system import System
+
+Pair = tuple[Tensor, Tensor | None]  # a state and a carry, or their cotangents
+
+
+@dataclass(slots=True)
+class Entry:
+    """A step's times: enough to take it again from its state."""
+
+    interval: Interval
+    accepted: np.ndarray
+    rejected: np.ndarray | None
+    taps: list[tuple[int, Tap]] = field(default_factory=list)
+
+
+class StepAdjoint(Backprop):
+    """Keeps what each step needs while that fits in `budget` bytes, and checkpoints beyond.
+
+    The checkpoints' spacing doubles whenever they outnumber it, so both they and the segment that
+    is recomputed between two of them stay near the square root of the step count.
+    """
+
+    def __init__(self, system: System, stepper: Stepper, budget: float) -> None:
+        super().__init__(system, stepper)
+        self.budget = budget
+        self.entries: list[Entry] = []
+        self.stored: list[Any] = []
+        self.checkpoints: dict[int, Pair] = {}
+        self.pinned = {0}
+        self.spacing = 1
+        self.closure = ClosureWatch()
+        self.start: Pair | None = None
+
+    def begin(self, t: np.ndarray, y: Tensor, active: np.ndarray) -> Pair:
+        self.start = y, carry = super().begin(t, y, active)
+        if hasattr(self.system.field, "parameters"):  # scripted modules hide their calls
+            self.closure.note(self.system.field.parameters())
+        self.closure.note([self.system.shift])
+        return y.detach(), None if carry is None else carry.detach()
+
+    def forward_mode(self) -> AbstractContextManager[object]:
+        return torch.no_grad()
+
+    def attempt(self, interval: Interval, y: Tensor, carry: Tensor | None) -> Step:
+        with self.closure:
+            return super().attempt(interval, y, carry)
+
+    def record(
+        self,
+        interval: Interval,
+        step: Step,
+        carry: Tensor | None,
+        accepted: np.ndarray,
+        rejected: np.ndarray | None,
+    ) -> Pair:
+        number = len(self.entries)
+        self.entries.append(Entry(interval, accepted, rejected))
+        self.budget -= self.bytes_kept(step)
+        if self.budget >= 0:
+            self.stored.append(self.keep(step, carry))
+        elif number % self.spacing == 0 or number in self.pinned or number == len(self.stored):
+            self.pinned.add(len(self.stored))
+            self.checkpoints[number] = step.y0.clone(), None if carry is None else carry.clone()
+            if len(self.checkpoints) > self.spacing + len(self.pinned):
+                self.spacing *= 2
+                for old in [
+                    n for n in self.checkpoints if n % self.spacing and n not in self.pinned
+                ]:
+                    del self.checkpoints[old]
+        return self.advance(step, carry, rejected)
+
+    def keep(self, step: Step, carry: Tensor | None) -> Any:
+        return step.y0, carry
+
+    def bytes_kept(self, step: Step) -> int:
+        return step.y0.nbytes + (0 if step.carry is None else step.carry.nbytes)
+
+    def state_changed(self) -> None:
+        self.pinned.add(len(self.entries))
+
+    def read(self, step: Step, tap: Tap) -> int:
+        handle = super().read(step, tap)
+        self.entries[-1].taps.append((handle, tap))
+        return handle
+
+    def finish(self) -> list[Tensor]:
+        if self.start is None or not self.readings:
+            return self.readings
+        # A field may flag the solver's own states as needing gradients; they are not parameters.
+        kept = [*self.stored, *self.checkpoints.values(), self.readings]
+        ours = {id(item) for group in kept if isinstance(group, tuple | list) for item in group}
+        tensors = [tensor for tensor in self.closure.seen.values() if id(tensor) not in ours]
+        start, self.start = self.start, None
+        return list(_Adjoint.apply(self, *start, *tensors))
+
+    def backward(self, cotangents: tuple[Tensor | None, ...], gradients: ClosureGradients) -> Pair:
+        pair: Pair | None = None
+        for entry, kept in self._in_reverse():
+            taps = [(tap, c) for handle, tap in entry.taps if (c := cotangents[handle]) is not None]
+            if taps or pair is not None:
+                pair = self.pull_step(entry, kept, pair, taps, gradients)
+        assert pair is not None
+        return pair
+
+    def _in_reverse(self) -> Iterator[tuple[Entry, Any]]:
+        end = len(self.entries)
+        for first in sorted(self.checkpoints, reverse=True):
+            y, carry = self.checkpoints[first]
+            segment = []
+            for entry in self.entries[first:end]:
+                step = Backprop.attempt(self, entry.interval, y, carry)
+                segment.append((entry, self.keep(step, carry)))
+                y, carry = self.advance(step, carry, entry.rejected)
+            while segment:
+                yield segment.pop()
+            end = first
+        yield from zip(reversed(self.entries[:end]), reversed(self.stored), strict=True)
+
+    def pull_step(
+        self,
+        entry: Entry,
+        kept: Any,
+        after: Pair | None,
+        taps: list[tuple[Tap, Tensor]],
+        gradients: ClosureGradients,
+    ) -> Pair:
+        leaves = [tensor.detach().requires_grad_() for tensor in kept if tensor is not None]
+        y, carry = leaves[0], leaves[1] if len(leaves) > 1 else None
+        with torch.enable_grad():
+            step = Backprop.attempt(self, entry.interval, y, carry)
+            outputs: list[tuple[Tensor | None, Tensor | None]]
+            outputs = [(tap.read(step), cotangent) for tap, cotangent in taps]
+            if after is not None:
+                outputs += zip(self.advance(step, carry, entry.rejected), after, strict=True)
+        found = gradients.pull(outputs, leaves)
+        return found[0], found[1] if len(found) > 1 else None
+
+
+class _Adjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tape: StepAdjoint, y0: Tensor, carry: Any, *tensors: Tensor) -> Any:
+        ctx.tape, ctx.closure = tape, tensors
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        readings, tape.readings = tape.readings, []
+        return tuple(reading.clone() for reading in readings)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise SolveError("second derivatives need adjoint='backprop'")
+        gradients = ClosureGradients(ctx.closure)
+        # Unpacking raises if a parameter was changed in place since the solve.
+        if ctx.saved_tensors is None or all(cotangent is None for cotangent in cotangents):
+            return None, None, None, *gradients.totals
+        with gradients.collecting():
+            y0, carry = ctx.tape.backward(cotangents, gradients)
+        return None, y0, carry, *gradients.totals

@@ -1,0 +1,113 @@
+"""Build the Solution from what the loop recorded."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odel2o.solver.adjoint import StepAdjoint
+from odel2o.solver.backprop import Backprop
+from odel2o.solver.control import Control
+from odel2o.solver.detection import EventWatch
+from odel2o.solver.location import Crossing, locate_crossings
+from odel2o.solver.loop import Integration, Observer
+from odel2o.solver.saving import DenseOutput, Saves, blank_after_end, moved_from_start, time_table
+from odel2o.solver.solution import Solution, Stats, Status
+from odel2o.solver.system import System
+
+EXACT_DERIVATIVES = 3  # of an event time, under plain backpropagation
+
+
+class Outputs:
+    def __init__(
+        self,
+        system: System,
+        control: Control,
+        tape: Backprop,
+        watch: EventWatch | None,
+        t1: Any,
+        save_at: Any,
+        dense: bool,
+    ) -> None:
+        self.system, self.control, self.tape, self.watch = system, control, tape, watch
+        self.saves = self.at_t1 = self.t1_moved = None
+        if save_at is not None:
+            table, times = time_table(save_at, "save_at", control)
+            self.saves_moved = moved_from_start(times, system)
+            self.saves = Saves(table, control, system, tape, self.saves_moved is not None)
+        if isinstance(t1, Tensor) or system.shift is not None:
+            times = torch.as_tensor(t1, dtype=torch.float64).expand(system.layout.batch)
+            self.t1_moved = moved_from_start(times[:, None], system)
+        if self.t1_moved is not None:
+            self.at_t1 = Saves(control.t1[:, None], control, system, tape, slopes=True)
+        self.dense = DenseOutput(control, system, tape) if dense else None
+        self.observers: list[Observer] = [o for o in (self.saves, self.at_t1, self.dense) if o]
+
+    def solution(self, run: Integration, y0: Tensor) -> Solution:
+        system, control, layout = self.system, self.control, self.system.layout
+        readings = self.tape.finish()
+        end_times = run.end_times
+        t, y = system.times(end_times), run.final_states(y0, readings)
+        if self.at_t1 is not None and self.t1_moved is not None:
+            ended = system.index(run.status == Status.END)
+            at_t1 = self.at_t1.states(readings, control.t0, y0, self.t1_moved)[:, 0]
+            t, y = t + self.t1_moved[:, 0] * ended, torch.where(ended[:, None], at_t1, y)
+        crossings: list[list[Crossing]] = []
+        if self.watch is not None:
+            derivatives = 1 if isinstance(self.tape, StepAdjoint) else EXACT_DERIVATIVES
+            crossings = locate_crossings(self.watch, readings, control.t0, y0, derivatives)
+            for event, found in zip(self.watch.events, crossings, strict=True):
+                if event.terminal and found:
+                    first = found[0]
+                    earlier = first.found & ~self._after(first.host_t, end_times)
+                    end_times = np.where(earlier, first.host_t, end_times)
+                    t, y = self._choose(earlier, first.t, t), self._choose(earlier, first.y, y)
+        ys = None
+        if self.saves is not None:
+            ys = self.saves.states(readings, control.t0, y0, self.saves_moved)
+            ys = layout.unflatten(
+                blank_after_end(ys, self.saves.table, end_times, control.sign, system)
+            )
+        if self.dense is not None:
+            self.dense.finish(readings, y0, end_times)
+        tables, states = self._event_tables(crossings, end_times, y0)
+        firsts = [table[:, :1] for table in tables]
+        accepted, rejected = system.index(run.accepted), system.index(run.attempted - run.accepted)
+        return Solution(
+            t=t,
+            y=layout.unflatten(y),
+            status=system.index(run.status),
+            event_times=torch.cat(firsts, dim=1) if firsts else t.new_empty(layout.batch, 0),
+            crossings=tables,
+            event_states=states,
+            ys=ys,
+            stats=Stats(accepted, rejected, system.evaluations),
+            failures=run.failures,
+            interpolant=self.dense,
+        )
+
+    def _event_tables(
+        self, crossings: list[list[Crossing]], end_times: np.ndarray, y0: Tensor
+    ) -> tuple[list[Tensor], list[Any]]:
+        """Crossings after a sample's end, in its last step, did not happen."""
+        nan, tables, states = y0.new_full((), torch.nan), [], []
+        for found in crossings:
+            real = [c.found & ~self._after(c.host_t, end_times) for c in found]
+            times = [self._choose(mask, c.t, nan) for mask, c in zip(real, found, strict=True)]
+            count = max(1, sum(mask.any() for mask in real))
+            tables.append(torch.stack(times[:count] or [nan.expand(len(y0))], dim=1))
+            first = self._choose(real[0], found[0].y, nan) if found else nan.expand(y0.shape)
+            states.append(self.system.layout.unflatten(first))
+        return tables, states
+
+    def _after(self, times: np.ndarray, limit: np.ndarray) -> np.ndarray:
+        slack = 4 * np.spacing(np.abs(limit))
+        return (times - limit) * self.control.sign > slack
+
+    def _choose(self, mask: np.ndarray, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        if mask.all():
+            return chosen
+        return torch.where(
+            self.system.index(mask).view(-1, *[1] * (chosen.dim() - 1)), chosen, otherwise
+        )

@@ -1,0 +1,184 @@
+"""Bracket the crossings of events, step by step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odel2o.solver.backprop import Backprop
+from odel2o.solver.control import to_host
+from odel2o.solver.events import Event, EventFunction
+from odel2o.solver.step import Interval, PolynomialTap, Step, Tap, evaluate_polynomial
+from odel2o.solver.system import System
+
+NODES = np.linspace(0, 1, 5)
+_BERNSTEIN = np.linalg.inv(
+    [[math.comb(4, k) * x**k * (1 - x) ** (4 - k) for k in range(5)] for x in NODES]
+)
+# From five values: the quartic's Bernstein coefficients, their differences, the fourth difference.
+SHAPE_OF_QUARTIC = np.vstack((_BERNSTEIN, np.diff(_BERNSTEIN, axis=0), [1, -4, 6, -4, 1]))
+NARROWEST_WINDOW = 2.0**-10
+
+
+@dataclass(slots=True)
+class Bracket:
+    """Crossings of one event by some samples within one step."""
+
+    event: int
+    rows: np.ndarray
+    occurrence: np.ndarray  # how many crossings each sample had before
+    start: np.ndarray
+    h: np.ndarray
+    fractions: np.ndarray  # (2, samples): before and after the root
+    values: np.ndarray  # the event's values there
+    handle: int | None  # the step's polynomial, or its end if unlocated; None at t0
+
+
+class EventWatch:
+    def __init__(self, events: Sequence[Event], system: System, tape: Backprop) -> None:
+        self.events, self.system, self.tape = events, system, tape
+        self.functions = [
+            EventFunction(e, number, system.layout) for number, e in enumerate(events)
+        ]
+        self.direction = np.array([[event.direction] for event in events])
+        self.terminal = np.array([[event.terminal] for event in events])
+        self.repeats = np.array([[not (event.terminal or event.once)] for event in events])
+        self.scanned = [n for n, event in enumerate(events) if event.scan and event.locate]
+        self.counts = np.zeros((len(events), system.layout.batch), dtype=np.int64)
+        self.armed = np.ones(self.counts.shape, dtype=bool)
+        self.brackets: list[Bracket] = []
+        self.undefined: dict[int, str] = {}
+
+    def begin(self, t: np.ndarray, y: Tensor) -> np.ndarray:
+        """Return the samples that a terminal event holds at t0."""
+        self.values = values = self._evaluate(t, y.detach(), range(len(self.events)))
+        self._note_undefined(np.isnan(values), t)
+        held = (values == 0) | (values * self.direction > 0)
+        held &= np.array([[event.at_start] for event in self.events])
+        zero = np.zeros_like(values)
+        self._record(held, t, zero[0], np.stack((zero, zero)), np.stack((values, values)), None)
+        return (held & self.terminal).any(axis=0)
+
+    def observe(self, interval: Interval, step: Step, accepted: np.ndarray) -> np.ndarray | None:
+        """Return the samples that a terminal event stops in this step, if any."""
+        before = self.values
+        after = self._evaluate(interval.end, step.y1.detach(), range(len(self.events)))
+        self.values = np.where(accepted, after, before)
+        watched = self.armed & accepted
+        stopped = None
+        if self.scanned:
+            doubtful = self._doubtful(watched)
+            if np.count_nonzero(doubtful):
+                stopped = self._scan(interval, step, doubtful, before, after)
+                watched &= ~doubtful
+        changed = watched & (np.sign(before) != np.sign(after))
+        if np.count_nonzero(changed):
+            whole = np.stack((np.zeros_like(after), np.ones_like(after)))
+            ended = self._cross(interval, step, changed, whole, before, after)
+            stopped = ended if stopped is None else stopped | ended
+        return stopped
+
+    def _doubtful(self, watched: np.ndarray) -> np.ndarray:
+        doubtful = np.zeros_like(watched)
+        for number in self.scanned:
+            scan = self.events[number].scan
+            doubtful[number] = scan() if callable(scan) else True
+        return doubtful & watched
+
+    def _scan(
+        self, interval: Interval, step: Step, wanted: np.ndarray, left: np.ndarray, end: np.ndarray
+    ) -> np.ndarray:
+        """March windows over the step, halving each until it holds at most one crossing."""
+        with torch.no_grad():
+            polynomial = step.polynomial()
+        position, width = np.zeros(len(interval.h)), np.ones(len(interval.h))
+        stopped = np.zeros(len(interval.h), dtype=bool)
+        while np.count_nonzero(wanted):
+            numbers = np.flatnonzero(wanted.any(axis=1)).tolist()
+            fractions = position + width * NODES[:, None]
+            inside = fractions[1:] if (fractions[-1] < 1).any() else fractions[1:-1]
+            states = evaluate_polynomial(polynomial[:, None], self.system.tensor(inside))
+            values = np.empty((len(NODES), *left.shape))
+            values[0], values[-1] = left, end
+            for node, (fraction, y) in enumerate(zip(inside, states, strict=True), start=1):
+                t = np.where(fraction == 1, interval.end, interval.start + fraction * interval.h)
+                values[node] = np.where(fraction == 1, end, self._evaluate(t, y, numbers))
+            settled = (_at_most_one_crossing(values) | ~wanted).all(axis=0)
+            settled |= width <= NARROWEST_WINDOW
+            changed = wanted & settled & (np.sign(left) != np.sign(values[-1]))
+            if np.count_nonzero(changed):
+                window = np.broadcast_to(fractions[[0, -1], None], (2, *left.shape))
+                stopped |= self._cross(interval, step, changed, window, left, values[-1])
+            left = np.where(settled, values[-1], left)
+            position = np.where(settled, fractions[-1], position)
+            width = np.where(settled, np.minimum(2 * width, 1 - position), width / 2)
+            wanted = wanted & self.armed & (position < 1) & ~stopped
+        return stopped
+
+    def _cross(
+        self,
+        interval: Interval,
+        step: Step,
+        changed: np.ndarray,
+        fractions: np.ndarray,
+        before: np.ndarray,
+        after: np.ndarray,
+    ) -> np.ndarray:
+        undefined = changed & np.isnan(after)
+        crossed = changed & ~undefined & (before != 0) & (np.sign(before) != self.direction)
+        stopped = (crossed & self.terminal).any(axis=0)
+        if np.count_nonzero(undefined):
+            times = interval.start + fractions[1] * interval.h
+            self._note_undefined(undefined & ~stopped, times)
+        self._record(
+            crossed, interval.start, interval.h, fractions, np.stack((before, after)), step
+        )
+        return stopped
+
+    def _record(
+        self,
+        crossed: np.ndarray,
+        start: np.ndarray,
+        h: np.ndarray,
+        fractions: np.ndarray,
+        values: np.ndarray,
+        step: Step | None,
+    ) -> None:
+        for number in np.flatnonzero(crossed.any(axis=1)).tolist():
+            rows = np.flatnonzero(crossed[number])
+            handle = None
+            if step is not None:
+                tap = PolynomialTap if self.events[number].locate else Tap
+                handle = self.tape.read(step, tap(self.system.index(rows)))
+            where = start[rows], h[rows], fractions[:, number, rows], values[:, number, rows]
+            self.brackets.append(Bracket(number, rows, self.counts[number, rows], *where, handle))
+        self.counts += crossed
+        self.armed &= self.repeats | ~crossed
+
+    def _evaluate(self, t: np.ndarray, y: Tensor, numbers: Sequence[int]) -> np.ndarray:
+        values, times = np.ones(self.counts.shape), self.system.tensor(t)
+        with torch.no_grad():
+            for number in numbers:
+                values[number] = to_host(self.functions[number](times, y))
+        return values
+
+    def _note_undefined(self, undefined: np.ndarray, t: np.ndarray) -> None:
+        for number, sample in np.argwhere(undefined).tolist():
+            time = np.broadcast_to(t, undefined.shape)[number, sample]
+            self.armed[:, sample] = False
+            self.undefined[sample] = (
+                f"event {number} is NaN at t = {time:.9g}: define it on both sides of its zero"
+            )
+
+
+def _at_most_one_crossing(values: np.ndarray) -> np.ndarray:
+    """Whether the quartic through five values keeps its sign or is monotone, with a margin for
+    what a quartic may miss."""
+    shape = (SHAPE_OF_QUARTIC @ values.reshape(len(NODES), -1)).reshape(-1, *values.shape[1:])
+    levels, slopes, margin = shape[:5], shape[5:9], np.abs(shape[9]) / 2
+    clear = np.maximum(levels.min(axis=0), -levels.max(axis=0)) > margin
+    monotone = np.maximum(slopes.min(axis=0), -slopes.max(axis=0)) >= margin
+    return clear | monotone | (values == values[0]).all(axis=0)

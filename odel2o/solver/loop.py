@@ -1,0 +1,167 @@
+"""The one integration loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odel2o.errors import SolveError
+from odel2o.solver.backprop import Backprop
+from odel2o.solver.control import AdaptiveSteps, Control
+from odel2o.solver.detection import EventWatch
+from odel2o.solver.failures import diagnose
+from odel2o.solver.solution import Status
+from odel2o.solver.step import Interval, Step, Tap
+from odel2o.solver.system import System
+
+
+class Observer(Protocol):
+    def observe(self, interval: Interval, step: Step, accepted: np.ndarray) -> None: ...
+
+
+class Integration:
+    """Steps all samples together until each has ended, met a terminal event or failed."""
+
+    def __init__(
+        self,
+        system: System,
+        control: Control,
+        tape: Backprop,
+        watch: EventWatch | None,
+        observers: Sequence[Observer],
+        max_steps: float,
+        raises: bool,
+    ) -> None:
+        self.system, self.control, self.tape = system, control, tape
+        self.watch, self.observers = watch, observers
+        self.max_steps, self.raises = max_steps, raises
+        batch = system.layout.batch
+        self.active = control.t0 != control.t1
+        self.status = np.zeros(batch, dtype=np.int64)
+        self.end_times = control.t0.copy()
+        self.accepted = np.zeros(batch, dtype=np.int64)
+        self.attempted = np.zeros(batch, dtype=np.int64)
+        self.failures: dict[int, str] = {}
+        self.ends: list[tuple[Tensor | None, int]] = []  # samples, and the tape's handle
+        self.last_good: list[tuple[Tensor, Tensor]] = []  # failed samples, and their states
+        self.parkings = np.zeros(batch, dtype=np.int64)
+
+    def run(self, y0: Tensor, report: Callable[["Integration"], None] | None) -> None:
+        control, tape, watch = self.control, self.tape, self.watch
+        self.y0 = self.y = y0
+        self.carry: Tensor | None = None
+        if watch is not None:
+            held = watch.begin(control.t0, y0)
+            self.status[held] = Status.EVENT
+            self.active = self.active & ~held
+            self._fail_undefined_events(watch)
+        if not np.count_nonzero(self.active):
+            return
+        self.y, self.carry = tape.begin(control.t0, y0, self.active)
+        control.begin(self.y, self.carry, self.active)
+        index = 0
+        with tape.forward_mode():
+            while np.count_nonzero(self.active):
+                interval = control.propose(index, self.active)
+                step = tape.attempt(interval, self.y, self.carry)
+                errors = control.measure(step)
+                if not np.isfinite(errors).all() and self._recover(interval, errors):
+                    continue
+                self._advance(interval, step, control.judge(interval, errors))
+                index += 1
+                if index >= self.max_steps:
+                    self._fail(self.active, Status.MAX_STEPS)
+                if report is not None:
+                    report(self)
+
+    def _advance(self, interval: Interval, step: Step, accepted: np.ndarray) -> None:
+        self.attempted += interval.active
+        if np.count_nonzero(accepted):
+            self.accepted += accepted
+            rejected = None if accepted is interval.active else interval.active ^ accepted
+            self.y, self.carry = self.tape.record(interval, step, self.carry, accepted, rejected)
+            for observer in self.observers:
+                observer.observe(interval, step, accepted)
+            finished = accepted & (interval.end == self.control.t1)
+            if self.watch is not None:
+                stopped = self.watch.observe(interval, step, accepted)
+                if stopped is not None:
+                    self.status[stopped] = Status.EVENT
+                    finished |= stopped
+                if self.watch.undefined:
+                    finished &= ~self._fail_undefined_events(self.watch)
+            if count := np.count_nonzero(finished):
+                rows = (
+                    None if count == len(finished) else self.system.index(np.flatnonzero(finished))
+                )
+                self.ends.append((rows, self.tape.read(step, Tap(rows))))
+                self.end_times[finished] = interval.end[finished]
+                self.active = self.active & ~finished
+        if accepted is not interval.active:
+            self._fail(self.control.stuck(self.active), Status.STEP_UNDERFLOW)
+
+    def _recover(self, interval: Interval, errors: np.ndarray) -> bool:
+        """Discard an attempt that was not finite, and say whether to try again.
+
+        Even a masked NaN would reach shared parameters in the backward pass, so the whole attempt
+        goes, and healthy samples repeat theirs unchanged.
+        """
+        bad = ~np.isfinite(errors) & (self.parkings < 2)
+        if not bad.any():
+            return False
+        self.attempted += bad & self.active
+        self.control.retreat(interval, bad & self.active)
+        self._fail(self.control.stuck(bad & self.active), Status.NOT_FINITE)
+        self._park(bad & ~self.active, np.isfinite(errors) & self.active)
+        return True
+
+    def _park(self, samples: np.ndarray, healthy: np.ndarray) -> None:
+        """Move ended samples where the field is finite: to their start, else to a healthy one."""
+        if not samples.any():
+            return
+        source = np.where(self.parkings == 0, np.arange(len(samples)), healthy.argmax())
+        self.parkings += samples
+        mask = self.system.index(samples[:, None])
+        self.y = torch.where(mask, self.y0.detach()[self.system.index(source)], self.y)
+        if self.carry is not None:
+            self.carry = torch.where(mask, 0.0, self.carry)
+        self.control.t = np.where(samples, self.control.t0[source], self.control.t)
+        self.tape.state_changed()
+
+    def _fail_undefined_events(self, watch: EventWatch) -> np.ndarray:
+        samples = np.zeros_like(self.active)
+        for sample, message in watch.undefined.items():
+            samples[sample] = True
+            self._record_failure(sample, Status.NOT_FINITE, message)
+        watch.undefined.clear()
+        self.active = self.active & ~samples
+        return samples
+
+    def _fail(self, samples: np.ndarray, status: Status) -> None:
+        if not np.count_nonzero(samples):
+            return
+        adaptive = isinstance(self.control, AdaptiveSteps)
+        for sample in np.flatnonzero(samples).tolist():
+            size, first_size = (float(y[sample].detach().abs().max()) for y in (self.y, self.y0))
+            t, at_start = float(self.control.t[sample]), self.accepted[sample] == 0
+            self._record_failure(sample, *diagnose(status, t, at_start, size, first_size, adaptive))
+        self.active = self.active & ~samples
+
+    def _record_failure(self, sample: int, status: Status, message: str) -> None:
+        if self.raises:
+            raise SolveError(f"sample {sample}: {message}" if len(self.active) > 1 else message)
+        self.status[sample], self.failures[sample] = status, message
+        self.end_times[sample] = self.control.t[sample]
+        rows = self.system.index(np.array([sample]))
+        self.last_good.append((rows, self.y.detach()[rows]))
+
+    def final_states(self, y0: Tensor, readings: list[Tensor]) -> Tensor:
+        pieces = [(rows, readings[handle]) for rows, handle in self.ends] + self.last_good
+        if len(pieces) == 1 and pieces[0][0] is None:
+            return pieces[0][1]
+        if not pieces:
+            return y0
+        all_rows = torch.cat([rows for rows, _ in pieces if rows is not None])
+        return y0.index_copy(0, all_rows, torch.cat([states for _, states in pieces]))

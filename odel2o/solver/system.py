@@ -1,0 +1,104 @@
+"""A user's field as steppers see it: flat, counted, and given times as tensors."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odel2o.solver.field import Iteration
+from odel2o.solver.state import Layout
+
+LAYER_ROUNDING = 1e-6  # 30 steps of 0.1 have reached layer 3
+
+
+class UserFunction:
+    """Calls fn(t, y). One that differentiates its own argument gets a graph to do it on."""
+
+    def __init__(self, function: Callable[..., Any], layout: Layout) -> None:
+        self.function = function
+        self.layout = layout
+        self.needs_graph = False
+
+    def __call__(self, t: Tensor, y: Tensor) -> Any:
+        if not self.needs_graph:
+            try:
+                return self.function(t, self.layout.unflatten(y))
+            except RuntimeError as error:
+                if "require grad" not in str(error):
+                    raise
+                self.needs_graph = True
+        with torch.enable_grad():
+            t, y = (x.view_as(x) if _in_graph(x) else x.detach().requires_grad_() for x in (t, y))
+            return self.function(t, self.layout.unflatten(y))
+
+
+def _in_graph(tensor: Tensor) -> bool:
+    return tensor.requires_grad and (tensor.grad_fn is not None or tensor._base is None)
+
+
+class System:
+    def __init__(self, field: Any, layout: Layout, shift: Tensor | None, latest: float) -> None:
+        self.field = field
+        self.layout = layout
+        # Zero, with the gradient of t0: moving t0 moves the whole grid of steps.
+        self.shift = shift
+        self.evaluations = 0
+        self.active = np.ones(layout.batch, dtype=bool)
+        self._function = UserFunction(field, layout)
+        self._last_layer = math.ceil(latest) - 1 if math.isfinite(latest) else math.inf
+        self._numpy_dtype = np.float64 if layout.dtype == torch.float64 else np.float32
+        self._on_cpu = layout.device.type == "cpu"
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """A host array in the state's precision and on its device."""
+        tensor = torch.from_numpy(array.astype(self._numpy_dtype))
+        return tensor if self._on_cpu else tensor.to(self.layout.device)
+
+    def index(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self._on_cpu else tensor.to(self.layout.device)
+
+    def times(self, array: np.ndarray) -> Tensor:
+        return self.tensor(array) if self.shift is None else self.tensor(array) + self.shift
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        if isinstance(self.field, Iteration):
+            return self.iterate(t.detach().cpu().numpy(), y) - y
+        self.evaluations += 1
+        return self.uncounted(t, y)
+
+    def uncounted(self, t: Tensor, y: Tensor) -> Tensor:
+        """Compiled code calls this, since a changing counter would compile it anew."""
+        slope = self.layout.flatten(self._function(t, y))
+        return slope.detach() if slope.requires_grad and not torch.is_grad_enabled() else slope
+
+    def iterate(self, t: np.ndarray, y: Tensor) -> Tensor:
+        """Apply to each active sample the layer that its time selects."""
+        self.evaluations += 1
+        times = t[self.active].tolist()
+        first, last = self._layer_at(min(times)), self._layer_at(max(times))
+        if first == last:
+            return self._apply_layer(first, y, None if len(times) == len(t) else self.active)
+        layers = np.array([self._layer_at(time) for time in t.tolist()])
+        result = y
+        for layer in np.unique(layers[self.active]).tolist():
+            chosen = self.active & (layers == layer)
+            moved = self._apply_layer(layer, y, chosen)
+            result = torch.where(self.index(chosen[:, None]), moved, result)
+        return result
+
+    def _layer_at(self, time: float) -> int:
+        return int(min(math.floor(time + LAYER_ROUNDING), self._last_layer))
+
+    def _apply_layer(self, layer: int, y: Tensor, chosen: np.ndarray | None) -> Tensor:
+        layout, function = self.layout, self.field.layer
+        if not self.field.subset:
+            return layout.flatten(function(layer, layout.unflatten(y)))
+        if chosen is None:
+            return layout.flatten(function(layer, layout.unflatten(y), slice(None)))
+        rows = self.index(np.flatnonzero(chosen))
+        state = layout.unflatten(y.index_select(0, rows))
+        return y.index_copy(0, rows, Layout(state).flatten(function(layer, state, rows)))

@@ -1,0 +1,69 @@
+import h5py
+import numpy as np
+import pytest
+import scipy.io
+
+from odel2o import InputError
+from odel2o.io.arrays import read_array
+from odel2o.io.tables import read_table
+
+MATRIX = np.array([[1.5, -2.0, 3.0], [4.0, 0.25, 6.0]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,-2,3\n4,0.25,6\n",
+        "\ufeffa;b;c\r\n1,5;-2;3\r\n;;\r\n4;0,25;6\r\n",
+        "My matrix\n\n1.5\t-2\t3\n4\t.25\t6",
+        "Export of May,,\na, b, c\n1.5, -2, 3\n\n4, 0.25, 6\n,,\n",
+        "# note\n 1.5   -2 3\n4 2.5e-1 6\n",
+        '"1.5","-2","3",\n"4","0.25","6",\n',
+    ],
+)
+def test_text_as_people_save_it(tmp_path, text):
+    (tmp_path / "m.CSV").write_bytes(text.encode())
+    np.testing.assert_array_equal(read_array(tmp_path / "m.CSV"), MATRIX)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,2\n\n3,4\n5,x\n", "line 4, column 2 is 'x'"),
+        ("1,2\n3,4\n5\n", "line 3, column 2 is empty"),
+        ("1,2\n\n3,4\n5,6,7\n", "line 4"),
+        ("1,234\t2\n3\t4\n", "decimals or thousands"),
+        ("\n\n", "empty"),
+    ],
+)
+def test_bad_text_names_its_cause(tmp_path, text, message):
+    (tmp_path / "m.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_array(tmp_path / "m.csv")
+
+
+def test_a_header_names_the_columns(tmp_path):
+    (tmp_path / "t.csv").write_text("from , size\nNA ,1\nb,2\n")
+    assert read_table(tmp_path / "t.csv").to_dict("list") == {"from": ["NA", "b"], "size": [1, 2]}
+
+
+def test_binary_formats_agree(tmp_path):
+    np.save(tmp_path / "a.npy", MATRIX)
+    np.savez(tmp_path / "a.npz", D=MATRIX, other=[1])
+    scipy.io.savemat(tmp_path / "a.mat", {"anything": MATRIX})
+    with h5py.File(tmp_path / "b.mat", "w", userblock_size=512) as store:
+        store["D"] = MATRIX.T
+    with open(tmp_path / "b.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+    for name in ("a.npy", "a.npz", "a.mat", "b.mat"):
+        np.testing.assert_array_equal(read_array(tmp_path / name, "D"), MATRIX)
+    with pytest.raises(InputError, match="one array"):
+        read_array(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.mat"])
+@pytest.mark.parametrize("content", [b"", b"not an array" * 20])
+def test_a_damaged_file_is_named(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=name):
+        read_array(tmp_path / name)
