@@ -3,7 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
@@ -40,3 +42,21 @@ def command(monkeypatch, capsys):
         return subprocess.CompletedProcess(arguments, code or 0, out, err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def random_rows():
+    """Seeded (features, labels) lists for a batch of classification tasks of uneven size."""
+
+    def make(seed=0, tasks=3, rows=60, columns=7, density=1.0):
+        rng = np.random.default_rng(seed)
+        features, labels = [], []
+        for task in range(tasks):
+            shape = rows + task, columns
+            matrix = rng.normal(size=shape) * (rng.random(shape) < density)
+            features.append(matrix if density == 1 else scipy.sparse.csr_array(matrix))
+            noisy = matrix.sum(axis=1) + 2 * rng.normal(size=len(matrix))
+            labels.append(np.where(noisy > 0, 1.0, -1.0))
+        return features, labels
+
+    return make

@@ -60,8 +60,9 @@ def _read_npy(file: Path, key: str | None) -> np.ndarray:
 
 
 def _read_npz(file: Path, key: str | None) -> np.ndarray:
-    with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        check_size(sum(item.file_size for item in archive.zip.infolist()), file)
+    with zipfile.ZipFile(file) as listing:
+        check_size(sum(item.file_size for item in listing.infolist()), file)
+    with np.load(file, allow_pickle=False) as archive:
         return archive[_choose(archive.files, key, file)]
 
 

@@ -39,7 +39,6 @@ def read_table(path: PathLike) -> pd.DataFrame:
             skipinitialspace=True,
             keep_default_na=False,
             na_values=["", "nan", "NaN"],
-            float_precision="round_trip",
             low_memory=False,
         )
     except pd.errors.ParserError as error:

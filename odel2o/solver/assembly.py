@@ -63,7 +63,7 @@ class Outputs:
                     earlier = first.found & ~self._after(first.host_t, end_times)
                     end_times = np.where(earlier, first.host_t, end_times)
                     t, y = self._choose(earlier, first.t, t), self._choose(earlier, first.y, y)
-        ys = None
+        ys: Any = None
         if self.saves is not None:
             ys = self.saves.states(readings, control.t0, y0, self.saves_moved)
             ys = layout.unflatten(

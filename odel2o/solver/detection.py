@@ -70,7 +70,7 @@ class EventWatch:
         watched = self.armed & accepted
         stopped = None
         if self.scanned:
-            doubtful = self._doubtful(watched)
+            doubtful = self._doubtful(accepted) & watched
             if np.count_nonzero(doubtful):
                 stopped = self._scan(interval, step, doubtful, before, after)
                 watched &= ~doubtful
@@ -81,12 +81,12 @@ class EventWatch:
             stopped = ended if stopped is None else stopped | ended
         return stopped
 
-    def _doubtful(self, watched: np.ndarray) -> np.ndarray:
-        doubtful = np.zeros_like(watched)
+    def _doubtful(self, accepted: np.ndarray) -> np.ndarray:
+        doubtful = np.zeros_like(self.armed)
         for number in self.scanned:
             scan = self.events[number].scan
-            doubtful[number] = scan() if callable(scan) else True
-        return doubtful & watched
+            doubtful[number] = scan(accepted) if callable(scan) else True
+        return doubtful
 
     def _scan(
         self, interval: Interval, step: Step, wanted: np.ndarray, left: np.ndarray, end: np.ndarray

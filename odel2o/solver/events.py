@@ -20,8 +20,8 @@ class Event:
     terminal: stop the sample at its first crossing.
     once: record only the first crossing.
     at_start: fire at t0 if fn is already zero there, or past it in `direction`.
-    scan: look inside each step too. A function of no arguments, called after fn at the step's
-        end, may say for which samples (B,) that is worth it.
+    scan: look inside each step too. A function may say for which samples (B,) that is worth it;
+        it is called after fn at the step's end, with the mask of samples that took the step.
     locate: find the root. Otherwise the event falls on the end of its step, with no gradient.
     """
 
@@ -31,7 +31,7 @@ class Event:
     _: KW_ONLY
     once: bool = False
     at_start: bool = False
-    scan: bool | Callable[[], np.ndarray] = True
+    scan: bool | Callable[[np.ndarray], np.ndarray] = True
     locate: bool = True
 
     def __post_init__(self) -> None:

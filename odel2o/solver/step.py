@@ -50,7 +50,9 @@ class Step:
 
 
 class Stepper(Protocol):
-    error_order: int | None  # the power of h in the error estimate, if there is one
+    @property
+    def error_order(self) -> int | None:
+        """The power of h in the error estimate, if there is one."""
 
     def start(self, t: np.ndarray, y: Tensor) -> Tensor | None:
         """The carry for the first step."""

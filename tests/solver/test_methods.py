@@ -21,6 +21,10 @@ def spin(t, y):
     return speed[:, None] * torch.stack((-y[:, 1], y[:, 0]), dim=1)
 
 
+def linear_spin(t, y):
+    return (1 + t[:, None] / 4) * torch.stack((-y[:, 1], y[:, 0]), dim=1)
+
+
 def spin_error(t, y):
     angle = t + t**2 / 8
     return float((y - torch.stack((angle.cos(), angle.sin()), dim=-1)).norm(dim=-1).max())
@@ -31,10 +35,12 @@ START = torch.tensor([[1.0, 0.0]], dtype=torch.float64)
 
 @pytest.mark.parametrize("method", ORDERS)
 def test_order_is_the_slope_of_the_error(method):
-    counts = {"dopri8": [6, 8, 10], "rodas4": [32, 48, 64]}.get(method, [96, 144, 192])
+    counts = {"dopri8": [16, 20, 24], "rodas4": [32, 48, 64]}.get(method, [96, 144, 192])
+    # On the nonlinear field these two meet rounding before their slope settles.
+    field = linear_spin if method in ("dopri8", "rodas4") else spin
     errors = []
     for count in counts:
-        sol = solve(spin, START, 0, 3, method=method, step=3 / count)
+        sol = solve(field, START, 0, 3, method=method, step=3 / count)
         errors.append(spin_error(sol.t, sol.y))
     slope = -np.polyfit(np.log(counts), np.log(errors), 1)[0]
     assert slope == pytest.approx(ORDERS[method], abs=0.2)
@@ -44,10 +50,10 @@ def test_order_is_the_slope_of_the_error(method):
     ("method", "order"), [("dopri5", 4), ("tsit5", 4), ("dopri8", 5), ("rk4", 3), ("rodas4", 3)]
 )
 def test_order_of_the_interpolant(method, order):
-    steps, errors = [0.04, 0.02], []
+    steps, errors = [0.1, 0.05] if method == "dopri8" else [0.01, 0.005], []
     for step in steps:
         times = torch.tensor([0.3, 0.6], dtype=torch.float64) * step
-        sol = solve(spin, START, 0, step, method=method, step=step, save_at=times)
+        sol = solve(linear_spin, START, 0, step, method=method, step=step, save_at=times)
         errors.append(spin_error(times, sol.ys[0]))
     assert math.log2(errors[0] / errors[1]) > order + 0.8
 

@@ -1,0 +1,160 @@
+"""Logistic and lp regression: a mean over rows of a loss of <a, x>, plus l2 |x|^2 / 2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from odel2o.errors import InputError
+from odel2o.problems.linear_storage import DENSE_SPEED_UP, KernelOracle, TorchRows
+from odel2o.problems.losses import LOGISTIC, loss_curvature, loss_slope, loss_value
+from odel2o.problems.tasks import HostEvaluation, Tasks, host_hessian_product
+
+
+class LinearTasks(Tasks):
+    """On a CPU the fused kernels run unless `kernels` is False; elsewhere plain PyTorch does."""
+
+    size: int
+    dimension: int
+
+    def __init__(
+        self, features: Sequence[Any], labels: Sequence[Any], power: float, l2: float, kernels: bool
+    ) -> None:
+        if getattr(features, "ndim", 3) != 3:
+            raise InputError("features must be a list of matrices, one for each task")
+        matrices = [_host_matrix(matrix) for matrix in features]
+        vectors = [np.asarray(_host_matrix(vector), dtype=np.float64).ravel() for vector in labels]
+        _check_shapes(matrices, vectors)
+        if not 0 <= l2 < np.inf:
+            raise InputError(f"l2 must not be negative, got {l2}")
+        self.matrix = _stack(matrices)
+        self.labels = np.concatenate(vectors)
+        entries = self.matrix.data if scipy.sparse.issparse(self.matrix) else self.matrix
+        if not (np.isfinite(entries).all() and np.isfinite(self.labels).all()):
+            raise InputError("the features or labels hold NaN or infinity")
+        if power == LOGISTIC:
+            self.labels = _signs(self.labels)
+        self.offsets = np.cumsum([0, *map(len, vectors)])
+        self.size, self.dimension = len(matrices), self.matrix.shape[1]
+        self.power, self.l2 = float(power), float(l2)
+        if kernels:
+            self.host = KernelOracle(self.matrix, self.labels, self.offsets, self.power, self.l2)
+        self._on_devices: dict[tuple[torch.device, torch.dtype], TorchRows] = {}
+
+    def rows_of(self, task: int) -> tuple[Any, np.ndarray]:
+        rows = slice(self.offsets[task], self.offsets[task + 1])
+        return self.matrix[rows], self.labels[rows]
+
+    def value(self, x: Tensor) -> Tensor:
+        return self.value_and_gradient(x)[0]
+
+    def gradient(self, x: Tensor) -> Tensor:
+        if self._uses_kernels(x):
+            return HostEvaluation.apply(self, x)[1]
+        rows = self._rows(x)
+        return self._gradient(rows, rows.multiply(x), x)
+
+    def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._uses_kernels(x):
+            return HostEvaluation.apply(self, x)
+        rows = self._rows(x)
+        z = rows.multiply(x)
+        mean = (loss_value(self.power, z, rows.labels) * rows.weights).sum(dim=1)
+        return mean + self.l2 / 2 * x.square().sum(dim=1), self._gradient(rows, z, x)
+
+    def hessian_product(self, x: Tensor, direction: Tensor) -> Tensor:
+        if direction.shape != x.shape:
+            raise InputError(
+                f"the direction is {tuple(direction.shape)}, but x is {tuple(x.shape)}"
+            )
+        differentiated = torch.is_grad_enabled() and (x.requires_grad or direction.requires_grad)
+        if self._uses_kernels(x) and self.host is not None and not differentiated:
+            return host_hessian_product(self.host, x, direction)
+        rows = self._rows(x)
+        curvature = loss_curvature(self.power, rows.multiply(x), rows.labels)
+        return rows.mean_of_rows(curvature * rows.multiply(direction)) + self.l2 * direction
+
+    def _gradient(self, rows: TorchRows, z: Tensor, x: Tensor) -> Tensor:
+        gradient = rows.mean_of_rows(loss_slope(self.power, z, rows.labels))
+        return gradient + self.l2 * x if self.l2 else gradient
+
+    def _uses_kernels(self, x: Tensor) -> bool:
+        self.check(x)
+        return self.host is not None and x.device.type == "cpu"
+
+    def _rows(self, x: Tensor) -> TorchRows:
+        key = x.device, x.dtype
+        if key not in self._on_devices:
+            self._on_devices[key] = TorchRows(self.matrix, self.labels, self.offsets, x)
+        return self._on_devices[key]
+
+
+class Logistic(LinearTasks):
+    """log(1 + exp(-b <a, x>)). The larger of the two label values is the positive class."""
+
+    def __init__(
+        self, features: Sequence[Any], labels: Sequence[Any], l2: float = 0.0, kernels: bool = True
+    ) -> None:
+        super().__init__(features, labels, LOGISTIC, l2, kernels)
+
+
+class Lp(LinearTasks):
+    """|<a, x> - b|^p / p, for p >= 2."""
+
+    def __init__(
+        self,
+        features: Sequence[Any],
+        targets: Sequence[Any],
+        p: float = 4,
+        l2: float = 0.0,
+        kernels: bool = True,
+    ) -> None:
+        if not 2 <= p < np.inf:
+            raise InputError(f"p must be at least 2, for a smooth gradient; got {p}")
+        super().__init__(features, targets, p, l2, kernels)
+
+
+def _host_matrix(matrix: Any) -> Any:
+    if not isinstance(matrix, Tensor):
+        return matrix if scipy.sparse.issparse(matrix) else np.asarray(matrix)
+    if matrix.requires_grad:
+        raise InputError("features and labels get no gradient here: write the loss as an Objective")
+    if matrix.layout == torch.strided:
+        return matrix.numpy(force=True)
+    triples = matrix.cpu().to_sparse_coo().coalesce()
+    positions = tuple(triples.indices().numpy())
+    return scipy.sparse.coo_array((triples.values().numpy(), positions), shape=matrix.shape)
+
+
+def _check_shapes(matrices: list[Any], vectors: list[np.ndarray]) -> None:
+    if not matrices or len(matrices) != len(vectors):
+        raise InputError(f"got {len(matrices)} feature matrices and {len(vectors)} label vectors")
+    for task, (matrix, vector) in enumerate(zip(matrices, vectors, strict=True)):
+        if matrix.ndim != 2 or 0 in matrix.shape or matrix.shape[0] != len(vector):
+            raise InputError(f"task {task} has features {matrix.shape} and {len(vector)} labels")
+        if matrix.shape[1] != matrices[0].shape[1]:
+            raise InputError(
+                f"task {task} has {matrix.shape[1]} columns, but task 0 has {matrices[0].shape[1]}"
+            )
+
+
+def _stack(matrices: list[Any]) -> Any:
+    if not any(map(scipy.sparse.issparse, matrices)):
+        dense = np.ascontiguousarray(np.concatenate(matrices, dtype=np.float64))
+        if np.count_nonzero(dense) * DENSE_SPEED_UP > dense.size:
+            return dense
+        matrices = [dense]
+    blocks = [scipy.sparse.csr_array(matrix) for matrix in matrices]
+    stacked = scipy.sparse.vstack(blocks, format="csr", dtype=np.float64)
+    stacked.check_format()  # the kernels do not check their indices
+    return stacked
+
+
+def _signs(labels: np.ndarray) -> np.ndarray:
+    classes = np.unique(labels)
+    if len(classes) > 2:
+        raise InputError(f"logistic regression needs two label values, got {len(classes)}")
+    return np.where(labels > (classes[0] if len(classes) == 2 else 0), 1.0, -1.0)
