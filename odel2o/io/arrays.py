@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -23,15 +24,32 @@ def read_array(path: PathLike, key: str | None = None) -> np.ndarray:
     readers = {".npy": _read_npy, ".npz": _read_npz, ".mat": _read_mat}
     if suffix not in readers:
         raise InputError(f"{path}: expected one of {', '.join([*readers, *TEXT_SUFFIXES])}")
-    try:
+    with _naming_damage(file):
         array = readers[suffix](file, key)
-    except InputError:
-        raise
-    except (ValueError, OSError, EOFError, IndexError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not a readable {suffix} file of numbers: {error}") from error
     if array.dtype.kind not in "biufc":
         raise InputError(f"{path} holds {array.dtype}, not numbers")
     return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+
+
+def read_archive(file: Path) -> dict[str, np.ndarray]:
+    """All arrays of a .npz file."""
+    with _naming_damage(file):
+        with zipfile.ZipFile(file) as listing:
+            check_size(sum(item.file_size for item in listing.infolist()), file)
+        with np.load(file, allow_pickle=False) as archive:
+            return dict(archive)
+
+
+@contextmanager
+def _naming_damage(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, OSError, EOFError, IndexError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{file} is not a readable {file.suffix} file of numbers: {error}"
+        ) from error
 
 
 def check_size(size: float, path: PathLike) -> None:
@@ -60,10 +78,8 @@ def _read_npy(file: Path, key: str | None) -> np.ndarray:
 
 
 def _read_npz(file: Path, key: str | None) -> np.ndarray:
-    with zipfile.ZipFile(file) as listing:
-        check_size(sum(item.file_size for item in listing.infolist()), file)
-    with np.load(file, allow_pickle=False) as archive:
-        return archive[_choose(archive.files, key, file)]
+    arrays = read_archive(file)
+    return arrays[_choose(arrays, key, file)]
 
 
 def _read_mat(file: Path, key: str | None) -> np.ndarray:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from itertools import pairwise
 
+import numpy as np
 import pandas as pd
 
 from odel2o.errors import InputError
@@ -124,11 +125,13 @@ def _decimal_mark(rows: list[list[str]], separator: str, path: PathLike) -> str:
 def numeric_columns(frame: pd.DataFrame, path: PathLike) -> pd.DataFrame:
     """The frame as floats, or an error that names the first cell that is no number."""
     numbers = frame.apply(pd.to_numeric, errors="coerce").astype(float)
-    missing = numbers.isna().to_numpy()
+    missing = ~np.isfinite(numbers.to_numpy())
     if missing.any():
         row, column = divmod(int(missing.argmax()), missing.shape[1])
         cell, name = frame.iat[row, column], frame.columns[column]
-        found = "empty or NaN" if pd.isna(cell) else f"{cell!r}, not a number"
+        found = "empty or NaN" if pd.isna(cell) else f"{str(cell)!r}, not a finite number"
         label = repr(name) if isinstance(name, str) else name + 1
-        raise InputError(f"{path}, line {frame.index[row]}, column {label} is {found}")
+        raise InputError(
+            f"{path}, {frame.index.name or 'row'} {frame.index[row]}, column {label} is {found}"
+        )
     return numbers

@@ -1,5 +1,6 @@
 """Logistic and lp regression: a mean over rows of a loss of <a, x>, plus l2 |x|^2 / 2."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,15 @@ class LinearTasks(Tasks):
     def rows_of(self, task: int) -> tuple[Any, np.ndarray]:
         rows = slice(self.offsets[task], self.offsets[task + 1])
         return self.matrix[rows], self.labels[rows]
+
+    def with_power(self, power: float) -> "LinearTasks":
+        """The same rows under another loss, sharing their memory."""
+        other = copy.copy(self)
+        other.power = float(power)
+        if isinstance(self.host, KernelOracle):
+            other.host = oracle = copy.copy(self.host)
+            oracle.data = (other.power, *oracle.data[1:])
+        return other
 
     def value(self, x: Tensor) -> Tensor:
         return self.value_and_gradient(x)[0]

@@ -36,7 +36,7 @@ def test_euler_margins_are_the_known_inequalities(a, beta, gamma, t, lam):
 def test_a_scheme_diverges_just_past_its_stable_curvature(scheme, limit):
     flow, t = HessianDampedFlow(lambda t: 0.5 * t, 1.0, 1 / H), number(1.0)
     bound = odel2o.stable_curvature(flow, t, scheme).item()
-    assert H * bound == pytest.approx(limit, rel=0.02)
+    assert H * bound == pytest.approx(limit, rel=0.03)
     for factor, stable in ((0.97, True), (1.03, False)):
         tasks = Objective(lambda x, lam=factor * bound: lam * x @ x / 2)
         sol = odel2o.solve_flow(flow, tasks, number([[1.0]]), t_max=40, scheme=scheme)

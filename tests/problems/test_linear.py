@@ -45,7 +45,9 @@ def test_against_autograd_of_the_definition(random_rows, kernels, loss, seed, ro
             hessian @ direction[task],
         )
         torch.testing.assert_close(found, expected, rtol=1e-11, atol=1e-11)
-        assert largest[task].item() == pytest.approx(torch.linalg.eigvalsh(hessian)[-1], rel=1e-6)
+        assert largest[task].item() == pytest.approx(
+            torch.linalg.eigvalsh(hessian)[-1].item(), rel=1e-6
+        )
 
 
 @pytest.mark.parametrize("margin", [-1e4, -40.0, -1e-9, 0.0, 0.3, 40.0, 600.0])

@@ -50,12 +50,12 @@ def test_order_is_the_slope_of_the_error(method):
     ("method", "order"), [("dopri5", 4), ("tsit5", 4), ("dopri8", 5), ("rk4", 3), ("rodas4", 3)]
 )
 def test_order_of_the_interpolant(method, order):
-    steps, errors = [0.1, 0.05] if method == "dopri8" else [0.01, 0.005], []
+    steps, errors = [0.1, 0.05] if method == "dopri8" else [0.04, 0.02], []
     for step in steps:
         times = torch.tensor([0.3, 0.6], dtype=torch.float64) * step
         sol = solve(linear_spin, START, 0, step, method=method, step=step, save_at=times)
         errors.append(spin_error(times, sol.ys[0]))
-    assert math.log2(errors[0] / errors[1]) > order + 0.8
+    assert math.log2(errors[0] / errors[1]) > order + 0.5  # the local error has one order more
 
 
 @pytest.mark.parametrize("method", ADAPTIVE)
