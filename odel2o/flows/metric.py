@@ -1,41 +1,43 @@
-"""A fixed positive definite matrix P that stands in front of every gradient."""
+"""A fixed positive definite matrix P that stands in front of every gradient of the flow."""
 
-from typing import Any
+from dataclasses import dataclass
 
+import numba
 import numpy as np
-import torch
-from torch import Tensor
 
 
+@numba.njit(cache=True, fastmath={"contract", "reassoc"})
+def stretch(basis: np.ndarray, gains: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Multiply the vector's component along each orthonormal row of `basis` by its gain."""
+    result = vector.copy()
+    for row in range(len(basis)):
+        along = 0.0
+        for i in range(len(vector)):
+            along += basis[row, i] * vector[i]
+        along *= gains[row] - 1
+        for i in range(len(vector)):
+            result[i] += along * basis[row, i]
+    return result
+
+
+@dataclass(frozen=True, eq=False)
 class Metric:
-    """P = diag(diagonal) + basis' diag(weights) basis. A basis of n rows makes it a full matrix."""
+    """P = S (I + basis' diag(gains - 1) basis) S, with S = diag(scale).
 
-    def __init__(self, diagonal: Tensor, basis: Tensor, weights: Tensor) -> None:
-        self.diagonal, self.basis, self.weights = diagonal, basis, weights
-        self.dimension = len(diagonal)
-        self._factors: tuple[Tensor, ...] = (
-            diagonal,
-            basis.T.contiguous(),
-            weights[:, None] * basis,
-        )
-        if 2 * len(basis) >= self.dimension:
-            self._factors = (torch.diag(diagonal) + self._factors[1] @ self._factors[2],)
-        self._copies: dict[Any, Any] = {}
+    A basis of n rows makes it any full matrix; fewer make it diagonal plus low rank.
+    """
 
-    def __call__(self, g: Any) -> Any:
-        """P g for each row of a tensor or a NumPy array."""
-        key = g.device, g.dtype
-        if key not in self._copies:
-            host = isinstance(g, np.ndarray)
-            self._copies[key] = [f.numpy() if host else f.to(g) for f in self._factors]
-        factors = self._copies[key]
-        return g @ factors[0] if len(factors) == 1 else g * factors[0] + g @ factors[1] @ factors[2]
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {f"metric.{name}": getattr(self, name) for name in ("diagonal", "basis", "weights")}
+    scale: np.ndarray
+    basis: np.ndarray
+    gains: np.ndarray
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Metric | None":
-        if "metric.diagonal" not in tensors:
-            return None
-        return cls(*(tensors[f"metric.{name}"] for name in ("diagonal", "basis", "weights")))
+    def identity(cls, dimension: int) -> "Metric":
+        return cls(np.ones(dimension), np.empty((0, dimension)), np.empty(0))
+
+    def factor(self, z: np.ndarray) -> np.ndarray:
+        """C z, where C C' = P."""
+        return self.scale * stretch(self.basis, np.sqrt(self.gains), z)
+
+    def factor_transposed(self, g: np.ndarray) -> np.ndarray:
+        return stretch(self.basis, np.sqrt(self.gains), self.scale * g)

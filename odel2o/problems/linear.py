@@ -12,7 +12,7 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.problems.linear_storage import DENSE_SPEED_UP, KernelOracle, TorchRows
 from odel2o.problems.losses import LOGISTIC, loss_curvature, loss_slope, loss_value
-from odel2o.problems.tasks import HostEvaluation, Tasks, host_hessian_product
+from odel2o.problems.tasks import HostEvaluation, Tasks, host_array, host_hessian_product
 
 
 class LinearTasks(Tasks):
@@ -86,6 +86,14 @@ class LinearTasks(Tasks):
         rows = self._rows(x)
         curvature = loss_curvature(self.power, rows.multiply(x), rows.labels)
         return rows.mean_of_rows(curvature * rows.multiply(direction)) + self.l2 * direction
+
+    def hessian_diagonal(self, x: Tensor) -> Tensor:
+        diagonals = []
+        for task, point in enumerate(host_array(x)):
+            rows, labels = self.rows_of(task)
+            curvature = loss_curvature(self.power, torch.tensor(rows @ point), torch.tensor(labels))
+            diagonals.append(curvature.numpy() @ (rows * rows) / len(labels) + self.l2)
+        return torch.from_numpy(np.stack(diagonals)).to(x)
 
     def _gradient(self, rows: TorchRows, z: Tensor, x: Tensor) -> Tensor:
         gradient = rows.mean_of_rows(loss_slope(self.power, z, rows.labels))

@@ -10,6 +10,7 @@ from torch import Tensor
 from odel2o.errors import InputError
 
 LANCZOS_STEPS = 60
+DIAGONAL_PROBES = 128
 
 
 class HostOracle(Protocol):
@@ -44,6 +45,21 @@ class Tasks(ABC):
 
     def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.value(x), self.gradient(x)
+
+    def hessian_diagonal(self, x: Tensor) -> Tensor:
+        """Hutchinson's estimate, from seeded random signs."""
+        signs = (
+            2.0
+            * torch.randint(
+                2, (DIAGONAL_PROBES, x.shape[1]), generator=torch.Generator().manual_seed(0)
+            )
+            - 1
+        )
+        probes = (probe.to(x).expand_as(x) for probe in signs)
+        return (
+            sum((probe * self.hessian_product(x, probe) for probe in probes), torch.zeros_like(x))
+            / DIAGONAL_PROBES
+        )
 
     def check(self, x: Tensor) -> None:
         if x.dim() != 2 or not x.is_floating_point():

@@ -1,0 +1,120 @@
+"""A trained optimizer, as users hold it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import OptimizeResult
+from torch import Tensor
+
+from odel2o.errors import InputError
+from odel2o.flows.metric import Metric
+from odel2o.flows.models import Flow, PolynomialFlow, SplineFlow
+from odel2o.flows.schemes import momentum_schedule
+from odel2o.io.run_folder import Run
+from odel2o.optimizers import engine
+from odel2o.optimizers.scipy_method import minimize_with_scipy_arguments
+from odel2o.optimizers.search import Policy, Search, drive, oracle_of
+from odel2o.optimizers.torch_optimizer import TorchOptimizer
+from odel2o.problems.tasks import Tasks, host_array
+
+MODELS = ("closed-loop", "spline", "polynomial")
+METRIC_PARTS = ("scale", "basis", "gains")
+DEFAULT_EVALUATIONS = 15_000
+
+
+@dataclass(frozen=True)
+class Minima:
+    """Row i belongs to task i. A task that did not converge gives its lowest point."""
+
+    x: Tensor
+    value: Tensor
+    gradient_norm: Tensor
+    converged: Tensor
+    evaluations: Tensor
+    handed_over: Tensor  # whether the safeguard's fallback took over
+    norms: np.ndarray  # (evaluations, B): |g| at each evaluation, NaN after a task's end
+
+
+class LearnedOptimizer:
+    """Pass it to `scipy.optimize.minimize` as the method, or call `minimize` on many tasks."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.tol = run, float(run.settings["tol"])
+        self.flow = flow_of(run.settings, run.tensors)
+        self.policy = policy_of(run.settings, run.tensors)
+        scale = run.tensors.get("column_scale")
+        self.column_scale = None if scale is None else scale.numpy()
+
+    def __call__(self, fun: Any, x0: np.ndarray, **arguments: Any) -> OptimizeResult:
+        return minimize_with_scipy_arguments(self.policy, self.tol, fun, x0, **arguments)
+
+    def minimize(
+        self,
+        tasks: Tasks,
+        x0: Any,
+        tol: float | None = None,
+        max_evaluations: int = DEFAULT_EVALUATIONS,
+        safeguard: bool = True,
+    ) -> Minima:
+        """Minimise all tasks together from x0 (B, n), each until |g| <= tol."""
+        return minimize(
+            self.policy, tasks, x0, self.tol if tol is None else tol, max_evaluations, safeguard
+        )
+
+    def torch_optimizer(
+        self, params: Iterable[Tensor], tol: float | None = None, max_evaluations: int = 1000
+    ) -> TorchOptimizer:
+        """A `torch.optim.Optimizer` whose `step(closure)` minimises the closure."""
+        return TorchOptimizer(
+            params, self.policy, self.tol if tol is None else tol, max_evaluations
+        )
+
+
+def minimize(
+    policy: Policy, tasks: Tasks, x0: Any, tol: float, limit: int, safeguard: bool = True
+) -> Minima:
+    x0 = torch.as_tensor(x0)
+    oracle = oracle_of(tasks, x0)
+    if limit < 1:
+        raise InputError(f"max_evaluations must be at least 1, got {limit}")
+    search = Search(policy, host_array(x0), tol, x0.element_size(), safeguard)
+    norms = drive(search, oracle, limit)
+    progress = search.progress
+    numbers = search.best, progress["value"].copy(), np.linalg.norm(search.best_gradient, axis=1)
+    counts = (
+        search.status == engine.CONVERGED,
+        progress["evaluations"].copy(),
+        progress["phase"] == engine.FALLBACK,
+    )
+    x, value, gradient_norm = (torch.from_numpy(array).to(x0) for array in numbers)
+    converged, evaluations, handed_over = (
+        torch.from_numpy(array).to(x0.device) for array in counts
+    )
+    return Minima(x, value, gradient_norm, converged, evaluations, handed_over, norms)
+
+
+def flow_of(settings: dict[str, Any], tensors: dict[str, Tensor]) -> Flow | None:
+    """The trained ODE of an open-loop model."""
+    step, t0 = settings["step"], settings["t0"]
+    if settings["model"] == "polynomial":
+        return PolynomialFlow(tensors["p"], step, t0)
+    if settings["model"] == "spline":
+        return SplineFlow(tensors["knots"], float(tensors["spline_end"]), step, t0)
+    return None
+
+
+def policy_of(settings: dict[str, Any], tensors: dict[str, Tensor]) -> Policy:
+    flow = flow_of(settings, tensors)
+    if flow is not None:
+        return open_loop_policy(flow, settings["scheme"], int(tensors["horizon"]))
+    parts = [
+        tensors[f"metric_{part}"].numpy() for part in METRIC_PARTS if "metric_scale" in tensors
+    ]
+    return Policy(gains=tensors["gains"].numpy(), metric=Metric(*parts) if parts else None)
+
+
+def open_loop_policy(flow: Flow, scheme: str, horizon: int) -> Policy:
+    return Policy(schedule=host_array(momentum_schedule(flow, scheme, horizon)))

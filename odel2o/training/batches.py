@@ -1,0 +1,47 @@
+"""Tasks drawn for training, with the checks and measures that every trainer needs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odel2o.errors import SolveError
+from odel2o.optimizers.learned import DEFAULT_EVALUATIONS, Minima, minimize
+from odel2o.optimizers.search import Policy, fractional_evaluations
+from odel2o.problems.family import Family
+from odel2o.problems.tasks import Tasks
+
+
+@dataclass
+class Batch:
+    tasks: Tasks
+    x0: Tensor
+
+    @classmethod
+    def draw(cls, family: Family, count: int, rng: np.random.Generator) -> "Batch":
+        tasks, x0 = family(count, rng)
+        tasks.check(x0 := torch.as_tensor(x0))
+        return cls(tasks, x0)
+
+    def solved(self, tol: float) -> Minima:
+        """The tasks' minima, by the safeguard's fallback. Training is pointless without them."""
+        minima = minimize(Policy(), self.tasks, self.x0, tol, DEFAULT_EVALUATIONS)
+        if not minima.gradient_norm.isfinite().all():
+            raise SolveError("a training task's value or gradient is not finite at its start")
+        if 2 * minima.converged.sum() < len(self.x0):
+            least = np.median(np.fmin.reduce(minima.norms, axis=0))
+            raise SolveError(
+                f"the tolerance {tol:g} is never reached: the gradient norm stops near "
+                f"{least:.2g} on the training tasks; loosen the tolerance"
+            )
+        if (minima.evaluations == 1).all():
+            raise SolveError(f"every training task starts within the tolerance {tol:g}: tighten it")
+        return minima
+
+    def costs(self, policy: Policy, tol: float, limit: int, safeguard: bool = True) -> np.ndarray:
+        """Each task's evaluations to the tolerance, as a real number."""
+        norms = minimize(policy, self.tasks, self.x0, tol, limit, safeguard).norms
+        return fractional_evaluations(
+            np.pad(norms, ((0, limit - len(norms)), (0, 0)), constant_values=np.nan), tol
+        )

@@ -1,0 +1,69 @@
+"""Fit a metric to a family: the inverse of its mean Hessian, bounded."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odel2o.flows.metric import Metric
+from odel2o.problems.tasks import host_array
+from odel2o.training.batches import Batch
+
+LARGEST_FULL_DIMENSION = 600
+LOW_RANK, SUBSPACE_PASSES = 24, 2
+UNSEEN = 1e-10  # of the largest eigenvalue
+
+
+class MeanHessian:
+    """The Hessian at one point of each task, averaged over the tasks."""
+
+    def __init__(self, batch: Batch, points: Tensor) -> None:
+        self.tasks, self.points = batch.tasks, points
+        dimension = points.shape[1]
+        self.full = dimension <= LARGEST_FULL_DIMENSION
+        with torch.no_grad():
+            if self.full:
+                self.spectrum, vectors = np.linalg.eigh(self.multiply(np.eye(dimension)))
+                self.basis = np.ascontiguousarray(vectors.T)
+            else:
+                self.spectrum = host_array(self.tasks.hessian_diagonal(points).mean(dim=0))
+
+    @torch.no_grad()
+    def multiply(self, rows: np.ndarray) -> np.ndarray:
+        directions = (torch.from_numpy(row).to(self.points).expand_as(self.points) for row in rows)
+        return host_array(
+            torch.stack(
+                [self.tasks.hessian_product(self.points, d).mean(dim=0) for d in directions]
+            )
+        )
+
+    def metric(self, floor: float) -> Metric:
+        """Curvatures count as at least `floor` times the largest, which bounds P's condition."""
+        curvature = _bounded(self.spectrum, floor)
+        if self.full:
+            return Metric(
+                np.full(len(curvature), curvature.max() ** -0.5),
+                self.basis,
+                curvature.max() / curvature,
+            )
+        scale = curvature**-0.5
+        basis = np.random.default_rng(0).normal(size=(LOW_RANK, len(scale)))
+        for _ in range(SUBSPACE_PASSES):
+            basis = np.linalg.qr((scale * self.multiply(scale * basis)).T)[0].T
+        values, vectors = np.linalg.eigh(basis @ (scale * self.multiply(scale * basis)).T)
+        # The leading directions are brought down to the level of the rest.
+        rest = max(values[0], floor * values[-1], 1e-300)
+        return Metric(
+            scale / np.sqrt(rest),
+            np.ascontiguousarray(vectors.T @ basis),
+            rest / np.maximum(values, rest),
+        )
+
+
+def _bounded(spectrum: np.ndarray, floor: float) -> np.ndarray:
+    """A direction that training never saw is taken to be ordinary, not flat: a long step there
+    would be a guess."""
+    sizes = np.abs(spectrum)
+    if not sizes.max() > 0:
+        return np.ones_like(sizes)
+    seen = sizes > UNSEEN * sizes.max()
+    return np.where(seen, sizes, sizes[seen].mean()) + floor * sizes.max()
