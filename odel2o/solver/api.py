@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -61,12 +60,12 @@ def solve(
         raise InputError(f"on_failure must be 'raise' or 'status', got {on_failure!r}")
     layout = Layout(y0)
     start, end = _host_times(t0, "t0", layout), _host_times(t1, "t1", layout)
-    if not np.isfinite(start).all() or np.isnan(end).any():
+    if np.count_nonzero(np.isfinite(start) & (end == end)) < layout.batch:
         raise InputError("t0 must be finite, and t1 must not be NaN")
     shift = None
     if isinstance(t0, Tensor) and t0.requires_grad and torch.is_grad_enabled():
         shift = (t0 - t0.detach()).to(layout.device, layout.dtype).expand(layout.batch)
-    system = System(field, layout, shift, max(start.max(), end.max()))
+    system = System(field, layout, shift, (start, end))
     tape = _make_tape(system, method, adjoint, compile)
     control: Control
     if step is not None:
@@ -85,15 +84,18 @@ def solve(
     limit = limit if max_steps is None else max_steps
     run = Integration(system, control, tape, watch, outputs.observers, limit, on_failure == "raise")
     flat = layout.flatten(y0)
-    with np.errstate(all="ignore"), ExitStack() as stack:
-        report = _reporter(stack.enter_context(progress_bar("solving", 1.0))) if progress else None
-        run.run(flat, report)
+    with np.errstate(all="ignore"):
+        if progress:
+            with progress_bar("solving", 1.0) as update:
+                run.run(flat, _reporter(update))
+        else:
+            run.run(flat, None)
         return outputs.solution(run, flat)
 
 
 def _host_times(time: Time, name: str, layout: Layout) -> np.ndarray:
     if isinstance(time, int | float):
-        return np.full(layout.batch, time, dtype=np.float64)
+        return np.array([time], dtype=np.float64).repeat(layout.batch)
     array = to_host(time) if isinstance(time, Tensor) else np.asarray(time, dtype=np.float64)
     if array.shape not in ((), (1,), (layout.batch,)):
         raise InputError(
@@ -107,8 +109,8 @@ def _make_tape(system: System, method: str | Tableau, adjoint: str, compile: boo
         raise InputError(f"adjoint must be 'backprop', 'stored' or 'checkpoint', got {adjoint!r}")
     records = torch.is_grad_enabled()
     tableau = method if isinstance(method, Tableau) else find_tableau(method)
-    fused = isinstance(system.field, FusedField) and system.layout.device.type == "cpu"
-    if fused and tableau is not None and adjoint != "backprop":
+    fused = adjoint != "backprop" and isinstance(system.field, FusedField)
+    if fused and tableau is not None and system.layout.device.type == "cpu":
         # Imported here, so that only fused fields wait for Numba.
         from odel2o.solver.fused import FusedRungeKutta
         from odel2o.solver.fused_adjoint import FusedAdjoint
@@ -127,7 +129,7 @@ def _fixed_steps(start: np.ndarray, end: np.ndarray, step: Any) -> tuple[Control
         if not 0 < step < math.inf:
             raise InputError(f"step must be positive, also in reversed time, got {step}")
     control = FixedSteps(start, end, step)
-    most = control.counts.max()
+    most = control.most
     if MAX_FIXED_STEPS < most < math.inf:
         raise InputError(f"step {step} needs {most:.3g} steps; the limit is {MAX_FIXED_STEPS:.0e}")
     return control, DEFAULT_MAX_STEPS if most == math.inf else math.inf

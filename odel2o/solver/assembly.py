@@ -13,7 +13,7 @@ from odel2o.solver.detection import EventWatch
 from odel2o.solver.location import Crossing, locate_crossings
 from odel2o.solver.loop import Integration, Observer
 from odel2o.solver.saving import DenseOutput, Saves, blank_after_end, moved_from_start, time_table
-from odel2o.solver.solution import Solution, Stats, Status
+from odel2o.solver.solution import EventTables, Solution, Stats, Status
 from odel2o.solver.system import System
 
 EXACT_DERIVATIVES = 3  # of an event time, under plain backpropagation
@@ -53,16 +53,27 @@ class Outputs:
             ended = system.index(run.status == Status.END)
             at_t1 = self.at_t1.states(readings, control.t0, y0, self.t1_moved)[:, 0]
             t, y = t + self.t1_moved[:, 0] * ended, torch.where(ended[:, None], at_t1, y)
-        crossings: list[list[Crossing]] = []
-        if self.watch is not None:
-            derivatives = 1 if isinstance(self.tape, StepAdjoint) else EXACT_DERIVATIVES
-            crossings = locate_crossings(self.watch, readings, control.t0, y0, derivatives)
-            for event, found in zip(self.watch.events, crossings, strict=True):
-                if event.terminal and found:
-                    first = found[0]
-                    earlier = first.found & ~self._after(first.host_t, end_times)
-                    end_times = np.where(earlier, first.host_t, end_times)
-                    t, y = self._choose(earlier, first.t, t), self._choose(earlier, first.y, y)
+        watch, records = self.watch, torch.is_grad_enabled()
+        events = () if watch is None else watch.events
+        derivatives = 1 if isinstance(self.tape, StepAdjoint) else EXACT_DERIVATIVES
+
+        def locate(number: int) -> list[Crossing]:
+            assert watch is not None
+            return locate_crossings(watch, number, readings, control.t0, y0, derivatives)
+
+        located = {number: locate(number) for number, event in enumerate(events) if event.locate}
+        for number, found in located.items():
+            if events[number].terminal and found:
+                first = found[0]
+                earlier = first.found & ~self._after(first.host_t, end_times)
+                end_times = np.where(earlier, first.host_t, end_times)
+                t, y = self._choose(earlier, first.t, t), self._choose(earlier, first.y, y)
+
+        def event_tables() -> EventTables:
+            with torch.set_grad_enabled(records):
+                crossings = [located[n] if n in located else locate(n) for n in range(len(events))]
+                return self._event_tables(crossings, end_times, y0)
+
         ys: Any = None
         if self.saves is not None:
             ys = self.saves.states(readings, control.t0, y0, self.saves_moved)
@@ -71,25 +82,15 @@ class Outputs:
             )
         if self.dense is not None:
             self.dense.finish(readings, y0, end_times)
-        tables, states = self._event_tables(crossings, end_times, y0)
-        firsts = [table[:, :1] for table in tables]
-        accepted, rejected = system.index(run.accepted), system.index(run.attempted - run.accepted)
+        stats = Stats(system.index(run.accepted), system.index(run.rejected), system.evaluations)
+        status = system.index(run.status)
         return Solution(
-            t=t,
-            y=layout.unflatten(y),
-            status=system.index(run.status),
-            event_times=torch.cat(firsts, dim=1) if firsts else t.new_empty(layout.batch, 0),
-            crossings=tables,
-            event_states=states,
-            ys=ys,
-            stats=Stats(accepted, rejected, system.evaluations),
-            failures=run.failures,
-            interpolant=self.dense,
+            t, layout.unflatten(y), status, ys, stats, run.failures, event_tables, self.dense
         )
 
     def _event_tables(
         self, crossings: list[list[Crossing]], end_times: np.ndarray, y0: Tensor
-    ) -> tuple[list[Tensor], list[Any]]:
+    ) -> EventTables:
         """Crossings after a sample's end, in its last step, did not happen."""
         nan, tables, states = y0.new_full((), torch.nan), [], []
         for found in crossings:
@@ -99,7 +100,8 @@ class Outputs:
             tables.append(torch.stack(times[:count] or [nan.expand(len(y0))], dim=1))
             first = self._choose(real[0], found[0].y, nan) if found else nan.expand(y0.shape)
             states.append(self.system.layout.unflatten(first))
-        return tables, states
+        firsts = [table[:, :1] for table in tables]
+        return torch.cat(firsts, dim=1) if firsts else y0.new_empty(len(y0), 0), tables, states
 
     def _after(self, times: np.ndarray, limit: np.ndarray) -> np.ndarray:
         slack = 4 * np.spacing(np.abs(limit))

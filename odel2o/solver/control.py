@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from odel2o.solver.step import Interval, Step
 from odel2o.solver.system import System
 
 EPSILON = float(np.finfo(np.float64).eps)
+SMALL_MATRIX = 8192
 SAFETY, LEAST_FACTOR, GREATEST_FACTOR = 0.9, 0.2, 10.0
 MEMORY_EXPONENT = 0.04  # a little of the last error steadies steps that stability limits
 
@@ -19,10 +21,20 @@ def to_host(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True).astype(np.float64, copy=False)
 
 
+def _row_sums(matrix: Tensor) -> np.ndarray:
+    if matrix.numel() <= SMALL_MATRIX and matrix.is_cpu:  # NumPy is quicker to call
+        return np.add.reduce(matrix.numpy(force=True), axis=1)
+    return to_host(matrix.detach().sum(dim=1))
+
+
 class Control(ABC):
     def __init__(self, t0: np.ndarray, t1: np.ndarray) -> None:
         self.t0, self.t1, self.t = t0, t1, t0
-        self.sign = np.where(t1 < t0, -1.0, 1.0)
+        self.sign = np.copysign(1.0, t1 - t0)
+
+    def arrived(self, interval: Interval, accepted: np.ndarray) -> np.ndarray | None:
+        """The samples that this step took to t1; None is a quick way to say that there are none."""
+        return accepted & (interval.end == self.t1)
 
     @abstractmethod
     def begin(self, y: Tensor, slope: Tensor | None, active: np.ndarray) -> None:
@@ -54,30 +66,52 @@ class FixedSteps(Control):
     def __init__(self, t0: np.ndarray, t1: np.ndarray, step: float | np.ndarray) -> None:
         super().__init__(t0, t1)
         self.step = step
+        # Where all samples have one span, their times are one number.
+        self.in_step = len(t0) == 1 or not (
+            np.count_nonzero(t0 != t0[0]) or np.count_nonzero(t1 != t1[0])
+        )
+        self.span: Any = (
+            (t0.item(0), t1.item(0), self.sign.item(0)) if self.in_step else (t0, t1, self.sign)
+        )
+        self.counts: Any
         if isinstance(step, np.ndarray):
-            self.counts = np.full(len(t0), len(step) - 1.0)
+            self.counts = len(step) - 1
         else:  # rounding must not add a sliver of a step
-            self.counts = np.maximum(np.ceil(np.abs(t1 - t0) / step * (1 - 1e-12) - 1e-9), 1)
-        self.fewest = self.counts.min()
+            self.counts = np.ceil(abs(self.span[1] - self.span[0]) / step * (1 - 1e-12) - 1e-9)
+        self.fewest, self.most = (
+            (float(self.counts),) * 2
+            if self.in_step
+            else (np.min(self.counts), np.max(self.counts))
+        )
 
     def begin(self, y: Tensor, slope: Tensor | None, active: np.ndarray) -> None:
         return None
 
+    def _node(self, index: int) -> Any:
+        t0, t1, sign = self.span
+        if index == 0:
+            return t0
+        if index >= self.most:
+            return t1
+        time = (
+            self.step[index] if isinstance(self.step, np.ndarray) else t0 + sign * index * self.step
+        )
+        return time if index < self.fewest else np.where(index >= self.counts, t1, time)
+
     def propose(self, index: int, active: np.ndarray) -> Interval:
-        if isinstance(self.step, np.ndarray):
-            end = np.full_like(self.t, self.step[index + 1])
-        else:
-            end = self.t0 + self.sign * ((index + 1) * self.step)
-        if index + 1 >= self.fewest:
-            end = np.where(index + 1 >= self.counts, self.t1, end)
-        end = np.where(active, end, self.t)
-        return Interval(index, self.t, end, end - self.t, active)
+        node = self._node(index + 1)
+        end, shared = np.where(active, node, self.t), None
+        if self.in_step:
+            start = self._node(index)
+            shared = start, node - start
+        return Interval(index, self.t, end, end - self.t, active, shared)
+
+    def arrived(self, interval: Interval, accepted: np.ndarray) -> np.ndarray | None:
+        return None if interval.index + 1 < self.fewest else super().arrived(interval, accepted)
 
     def measure(self, step: Step) -> np.ndarray:
-        totals = to_host(step.y1.detach().sum(dim=1))
-        if step.carry is not None:
-            totals = totals + to_host(step.carry.detach().sum(dim=1))
-        return totals
+        totals = _row_sums(step.y1)
+        return totals if step.carry is None else totals + _row_sums(step.carry)
 
     def judge(self, interval: Interval, errors: np.ndarray) -> np.ndarray:
         self.t = interval.end
@@ -156,6 +190,8 @@ class AdaptiveSteps(Control):
 
     def judge(self, interval: Interval, errors: np.ndarray) -> np.ndarray:
         accepted = (errors <= 1) & interval.active
+        if np.count_nonzero(accepted) == np.count_nonzero(interval.active):
+            accepted = interval.active  # the loop's sign that nothing was rejected
         factor = SAFETY * self.memory * errors ** (0.75 * MEMORY_EXPONENT - 1 / self.order)
         self.length = np.abs(interval.h) * np.fmax(np.minimum(factor, self.greatest), LEAST_FACTOR)
         self.greatest = np.where(accepted, GREATEST_FACTOR, 1.0)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from odel2o.solver.backprop import Backprop
-from odel2o.solver.control import to_host
 from odel2o.solver.events import Event, EventFunction
 from odel2o.solver.step import Interval, PolynomialTap, Step, Tap, evaluate_polynomial
 from odel2o.solver.system import System
@@ -21,6 +20,7 @@ _BERNSTEIN = np.linalg.inv(
 # From five values: the quartic's Bernstein coefficients, their differences, the fourth difference.
 SHAPE_OF_QUARTIC = np.vstack((_BERNSTEIN, np.diff(_BERNSTEIN, axis=0), [1, -4, 6, -4, 1]))
 NARROWEST_WINDOW = 2.0**-10
+WHOLE_STEP = np.array([[0.0], [1.0]])
 
 
 @dataclass(slots=True)
@@ -30,10 +30,8 @@ class Bracket:
     event: int
     rows: np.ndarray
     occurrence: np.ndarray  # how many crossings each sample had before
-    start: np.ndarray
-    h: np.ndarray
-    fractions: np.ndarray  # (2, samples): before and after the root
-    values: np.ndarray  # the event's values there
+    # (6, samples): the step's start and length, its fractions around the root, the values there
+    table: np.ndarray
     handle: int | None  # the step's polynomial, or its end if unlocated; None at t0
 
 
@@ -43,49 +41,52 @@ class EventWatch:
         self.functions = [
             EventFunction(e, number, system.layout) for number, e in enumerate(events)
         ]
-        self.direction = np.array([[event.direction] for event in events])
-        self.terminal = np.array([[event.terminal] for event in events])
-        self.repeats = np.array([[not (event.terminal or event.once)] for event in events])
+        self.numbers = range(len(events))
+        self.direction = np.array([[event.direction] for event in events], dtype=np.float64)
+        flags = [[[e.terminal], [not (e.terminal or e.once)], [e.at_start]] for e in events]
+        self.terminal, self.repeats, self.at_start = np.array(flags, dtype=bool).swapaxes(0, 1)
         self.scanned = [n for n, event in enumerate(events) if event.scan and event.locate]
         self.counts = np.zeros((len(events), system.layout.batch), dtype=np.int64)
-        self.armed = np.ones(self.counts.shape, dtype=bool)
+        self.armed = self.counts == 0
         self.brackets: list[Bracket] = []
         self.undefined: dict[int, str] = {}
 
-    def begin(self, t: np.ndarray, y: Tensor) -> np.ndarray:
-        """Return the samples that a terminal event holds at t0."""
-        self.values = values = self._evaluate(t, y.detach(), range(len(self.events)))
-        self._note_undefined(np.isnan(values), t)
-        held = (values == 0) | (values * self.direction > 0)
-        held &= np.array([[event.at_start] for event in self.events])
+    def begin(self, t: np.ndarray, y: Tensor) -> np.ndarray | None:
+        """Return the samples that a terminal event holds at t0, if any."""
+        self.values = values = self._evaluate(t, y, self.numbers)
+        self.signs = np.sign(values)
+        if np.count_nonzero(undefined := np.isnan(values)):
+            self._note_undefined(undefined, t)
+        held = ((self.signs == self.direction) | (values == 0)) & self.at_start
+        if not np.count_nonzero(held):
+            return None
         zero = np.zeros_like(values)
-        self._record(held, t, zero[0], np.stack((zero, zero)), np.stack((values, values)), None)
+        self._record(held, t, zero[0], WHOLE_STEP, values, values, None)
         return (held & self.terminal).any(axis=0)
 
     def observe(self, interval: Interval, step: Step, accepted: np.ndarray) -> np.ndarray | None:
         """Return the samples that a terminal event stops in this step, if any."""
-        before = self.values
-        after = self._evaluate(interval.end, step.y1.detach(), range(len(self.events)))
-        self.values = np.where(accepted, after, before)
-        watched = self.armed & accepted
-        stopped = None
+        before, after = self.values, self._evaluate(interval.end, step.y1, self.numbers)
+        if np.count_nonzero(accepted) < len(accepted):
+            after = np.where(accepted, after, before)
+        signs = np.sign(after)
+        changed, stopped = signs != self.signs, None
+        self.values, self.signs = after, signs
         if self.scanned:
-            doubtful = self._doubtful(accepted) & watched
+            doubtful = self._doubtful(accepted) & self.armed
             if np.count_nonzero(doubtful):
                 stopped = self._scan(interval, step, doubtful, before, after)
-                watched &= ~doubtful
-        changed = watched & (np.sign(before) != np.sign(after))
+                changed &= ~doubtful
         if np.count_nonzero(changed):
-            whole = np.stack((np.zeros_like(after), np.ones_like(after)))
-            ended = self._cross(interval, step, changed, whole, before, after)
+            ended = self._cross(interval, step, changed & self.armed, WHOLE_STEP, before, after)
             stopped = ended if stopped is None else stopped | ended
         return stopped
 
     def _doubtful(self, accepted: np.ndarray) -> np.ndarray:
-        doubtful = np.zeros_like(self.armed)
+        doubtful = np.zeros(self.armed.shape, dtype=bool)
         for number in self.scanned:
             scan = self.events[number].scan
-            doubtful[number] = scan(accepted) if callable(scan) else True
+            doubtful[number] = scan(accepted) & accepted if callable(scan) else accepted
         return doubtful
 
     def _scan(
@@ -110,7 +111,7 @@ class EventWatch:
             settled |= width <= NARROWEST_WINDOW
             changed = wanted & settled & (np.sign(left) != np.sign(values[-1]))
             if np.count_nonzero(changed):
-                window = np.broadcast_to(fractions[[0, -1], None], (2, *left.shape))
+                window = fractions[[0, -1]]
                 stopped |= self._cross(interval, step, changed, window, left, values[-1])
             left = np.where(settled, values[-1], left)
             position = np.where(settled, fractions[-1], position)
@@ -127,15 +128,12 @@ class EventWatch:
         before: np.ndarray,
         after: np.ndarray,
     ) -> np.ndarray:
-        undefined = changed & np.isnan(after)
-        crossed = changed & ~undefined & (before != 0) & (np.sign(before) != self.direction)
-        stopped = (crossed & self.terminal).any(axis=0)
-        if np.count_nonzero(undefined):
+        crossed = changed & (before != 0) & (np.sign(before) != self.direction) & (after == after)
+        stopped = np.logical_or.reduce(crossed & self.terminal)
+        if np.count_nonzero(undefined := np.isnan(after)):
             times = interval.start + fractions[1] * interval.h
-            self._note_undefined(undefined & ~stopped, times)
-        self._record(
-            crossed, interval.start, interval.h, fractions, np.stack((before, after)), step
-        )
+            self._note_undefined(undefined & changed & ~stopped, times)
+        self._record(crossed, interval.start, interval.h, fractions, before, after, step)
         return stopped
 
     def _record(
@@ -144,25 +142,41 @@ class EventWatch:
         start: np.ndarray,
         h: np.ndarray,
         fractions: np.ndarray,
-        values: np.ndarray,
+        before: np.ndarray,
+        after: np.ndarray,
         step: Step | None,
     ) -> None:
-        for number in np.flatnonzero(crossed.any(axis=1)).tolist():
-            rows = np.flatnonzero(crossed[number])
+        for number, event in enumerate(self.events):
+            (rows,) = crossed[number].nonzero()
+            if len(rows) == 0:
+                continue
             handle = None
             if step is not None:
-                tap = PolynomialTap if self.events[number].locate else Tap
-                handle = self.tape.read(step, tap(self.system.index(rows)))
-            where = start[rows], h[rows], fractions[:, number, rows], values[:, number, rows]
-            self.brackets.append(Bracket(number, rows, self.counts[number, rows], *where, handle))
+                tap = PolynomialTap if event.locate else Tap
+                handle = self.tape.read(
+                    step, tap(None if len(rows) == len(h) else self.system.index(rows))
+                )
+            table = np.empty((6, len(h)))
+            table[0], table[1], table[2:4], table[4], table[5] = (
+                start,
+                h,
+                fractions,
+                before[number],
+                after[number],
+            )
+            self.brackets.append(
+                Bracket(number, rows, self.counts[number][rows], table.take(rows, axis=1), handle)
+            )
         self.counts += crossed
         self.armed &= self.repeats | ~crossed
 
     def _evaluate(self, t: np.ndarray, y: Tensor, numbers: Sequence[int]) -> np.ndarray:
-        values, times = np.ones(self.counts.shape), self.system.tensor(t)
-        with torch.no_grad():
-            for number in numbers:
-                values[number] = to_host(self.functions[number](times, y))
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self._evaluate(t, y.detach(), numbers)
+        values, times = np.zeros(self.counts.shape), self.system.tensor(t)
+        for number in numbers:
+            values[number] = self.functions[number](times, y).numpy(force=True)
         return values
 
     def _note_undefined(self, undefined: np.ndarray, t: np.ndarray) -> None:

@@ -30,18 +30,23 @@ class Crossing:
 
 
 def locate_crossings(
-    watch: EventWatch, readings: list[Tensor], t0: np.ndarray, y0: Tensor, derivatives: int
-) -> list[list[Crossing]]:
-    """For each event, its crossings in order."""
-    groups: list[dict[int, list[tuple[Bracket, np.ndarray]]]]
-    groups = [defaultdict(list) for _ in watch.events]
+    watch: EventWatch,
+    number: int,
+    readings: list[Tensor],
+    t0: np.ndarray,
+    y0: Tensor,
+    derivatives: int,
+) -> list[Crossing]:
+    """An event's crossings, in order."""
+    groups: dict[int, list[tuple[Bracket, np.ndarray]]] = defaultdict(list)
     for bracket in watch.brackets:
-        for occurrence in set(bracket.occurrence.tolist()):
-            chosen = np.flatnonzero(bracket.occurrence == occurrence)
-            groups[bracket.event][occurrence].append((bracket, chosen))
+        if bracket.event == number:
+            for occurrence in set(bracket.occurrence.tolist()):
+                groups[occurrence].append(
+                    (bracket, np.flatnonzero(bracket.occurrence == occurrence))
+                )
     return [
-        [_crossing(watch, number, group[n], readings, t0, y0, derivatives) for n in sorted(group)]
-        for number, group in enumerate(groups)
+        _crossing(watch, number, groups[n], readings, t0, y0, derivatives) for n in sorted(groups)
     ]
 
 
@@ -64,7 +69,7 @@ def _crossing(
         if bracket.handle is not None:
             stepped[rows], source[rows] = True, offset + chosen
             pieces.append(readings[bracket.handle])
-            columns.append(np.vstack((bracket.start, bracket.h, bracket.fractions, bracket.values)))
+            columns.append(bracket.table)
             offset += len(bracket.rows)
     if not pieces:
         return Crossing(found, t0, system.times(t0), y0)

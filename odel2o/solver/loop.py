@@ -1,5 +1,6 @@
 """The one integration loop."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -15,6 +16,8 @@ from odel2o.solver.failures import diagnose
 from odel2o.solver.solution import Status
 from odel2o.solver.step import Interval, Step, Tap
 from odel2o.solver.system import System
+
+UNDERFLOW_CHECK_STEPS = 8
 
 
 class Observer(Protocol):
@@ -37,16 +40,14 @@ class Integration:
         self.system, self.control, self.tape = system, control, tape
         self.watch, self.observers = watch, observers
         self.max_steps, self.raises = max_steps, raises
+        self.adaptive = isinstance(control, AdaptiveSteps)
         batch = system.layout.batch
-        self.active = control.t0 != control.t1
-        self.status = np.zeros(batch, dtype=np.int64)
+        self.active = system.active
+        self.status, self.accepted, self.rejected, self.parkings = np.zeros((4, batch), np.int64)
         self.end_times = control.t0.copy()
-        self.accepted = np.zeros(batch, dtype=np.int64)
-        self.attempted = np.zeros(batch, dtype=np.int64)
         self.failures: dict[int, str] = {}
         self.ends: list[tuple[Tensor | None, int]] = []  # samples, and the tape's handle
         self.last_good: list[tuple[Tensor, Tensor]] = []  # failed samples, and their states
-        self.parkings = np.zeros(batch, dtype=np.int64)
 
     def run(self, y0: Tensor, report: Callable[["Integration"], None] | None) -> None:
         control, tape, watch = self.control, self.tape, self.watch
@@ -54,9 +55,11 @@ class Integration:
         self.carry: Tensor | None = None
         if watch is not None:
             held = watch.begin(control.t0, y0)
-            self.status[held] = Status.EVENT
-            self.active = self.active & ~held
-            self._fail_undefined_events(watch)
+            if held is not None:
+                self.status[held] = Status.EVENT
+                self.active = self.active & ~held
+            if watch.undefined:
+                self._fail_undefined_events(watch)
         if not np.count_nonzero(self.active):
             return
         self.y, self.carry = tape.begin(control.t0, y0, self.active)
@@ -67,7 +70,7 @@ class Integration:
                 interval = control.propose(index, self.active)
                 step = tape.attempt(interval, self.y, self.carry)
                 errors = control.measure(step)
-                if not np.isfinite(errors).all() and self._recover(interval, errors):
+                if not math.isfinite(np.add.reduce(errors)) and self._recover(interval, errors):
                     continue
                 self._advance(interval, step, control.judge(interval, errors))
                 index += 1
@@ -77,29 +80,31 @@ class Integration:
                     report(self)
 
     def _advance(self, interval: Interval, step: Step, accepted: np.ndarray) -> None:
-        self.attempted += interval.active
-        if np.count_nonzero(accepted):
+        rejected = None
+        if accepted is not interval.active:
+            rejected = interval.active ^ accepted
+            self.rejected += rejected
+        if rejected is None or np.count_nonzero(accepted):
             self.accepted += accepted
-            rejected = None if accepted is interval.active else interval.active ^ accepted
             self.y, self.carry = self.tape.record(interval, step, self.carry, accepted, rejected)
             for observer in self.observers:
                 observer.observe(interval, step, accepted)
-            finished = accepted & (interval.end == self.control.t1)
+            finished = self.control.arrived(interval, accepted)
             if self.watch is not None:
                 stopped = self.watch.observe(interval, step, accepted)
                 if stopped is not None:
                     self.status[stopped] = Status.EVENT
-                    finished |= stopped
+                    finished = stopped if finished is None else finished | stopped
                 if self.watch.undefined:
-                    finished &= ~self._fail_undefined_events(self.watch)
-            if count := np.count_nonzero(finished):
-                rows = (
-                    None if count == len(finished) else self.system.index(np.flatnonzero(finished))
-                )
+                    self._fail_undefined_events(self.watch)
+                    finished = None if finished is None else finished & self.active
+            if finished is not None and (count := np.count_nonzero(finished)):
+                rows = None if count == len(finished) else self.system.index(finished.nonzero()[0])
                 self.ends.append((rows, self.tape.read(step, Tap(rows))))
-                self.end_times[finished] = interval.end[finished]
+                np.copyto(self.end_times, interval.end, where=finished)
                 self.active = self.active & ~finished
-        if accepted is not interval.active:
+        # Steps can also shrink to nothing while each of them is accepted.
+        if self.adaptive and (rejected is not None or interval.index % UNDERFLOW_CHECK_STEPS == 0):
             self._fail(self.control.stuck(self.active), Status.STEP_UNDERFLOW)
 
     def _recover(self, interval: Interval, errors: np.ndarray) -> bool:
@@ -111,7 +116,7 @@ class Integration:
         bad = ~np.isfinite(errors) & (self.parkings < 2)
         if not bad.any():
             return False
-        self.attempted += bad & self.active
+        self.rejected += bad & self.active
         self.control.retreat(interval, bad & self.active)
         self._fail(self.control.stuck(bad & self.active), Status.NOT_FINITE)
         self._park(bad & ~self.active, np.isfinite(errors) & self.active)
@@ -130,23 +135,22 @@ class Integration:
         self.control.t = np.where(samples, self.control.t0[source], self.control.t)
         self.tape.state_changed()
 
-    def _fail_undefined_events(self, watch: EventWatch) -> np.ndarray:
-        samples = np.zeros_like(self.active)
+    def _fail_undefined_events(self, watch: EventWatch) -> None:
+        self.active = self.active.copy()
         for sample, message in watch.undefined.items():
-            samples[sample] = True
+            self.active[sample] = False
             self._record_failure(sample, Status.NOT_FINITE, message)
         watch.undefined.clear()
-        self.active = self.active & ~samples
-        return samples
 
     def _fail(self, samples: np.ndarray, status: Status) -> None:
         if not np.count_nonzero(samples):
             return
-        adaptive = isinstance(self.control, AdaptiveSteps)
         for sample in np.flatnonzero(samples).tolist():
             size, first_size = (float(y[sample].detach().abs().max()) for y in (self.y, self.y0))
             t, at_start = float(self.control.t[sample]), self.accepted[sample] == 0
-            self._record_failure(sample, *diagnose(status, t, at_start, size, first_size, adaptive))
+            self._record_failure(
+                sample, *diagnose(status, t, at_start, size, first_size, self.adaptive)
+            )
         self.active = self.active & ~samples
 
     def _record_failure(self, sample: int, status: Status, message: str) -> None:

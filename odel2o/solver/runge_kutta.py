@@ -49,8 +49,8 @@ class Euler:
 
     def attempt(self, interval: Interval, y: Tensor, carry: Tensor | None) -> Step:
         system = self.system
-        if self.iterates and not np.count_nonzero(interval.h - interval.active):
-            y1 = system.iterate(interval.start, y)
+        if self.iterates and interval.shared is not None and interval.shared[1] == 1:
+            y1 = system.apply_layer(interval.shared[0], y, interval.active)
             return Step(y, y1, None, (y, y1), BETWEEN_ENDS)
         slope = system(system.times(interval.start), y)
         h = system.tensor(interval.h[:, None])

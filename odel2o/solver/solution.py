@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from odel2o.errors import InputError
+
+EventTables = tuple[Tensor, list[Tensor], list[Any]]
 
 
 class Status(IntEnum):
@@ -19,27 +22,44 @@ class Status(IntEnum):
     MAX_STEPS = 5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stats:
     accepted: Tensor  # (B,) steps
     rejected: Tensor  # (B,) steps
     evaluations: int  # calls of the field in the forward pass, each on the whole batch
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Solution:
     """States have the structure of y0. Times and states carry gradients."""
 
     t: Tensor  # (B,) where each sample ended
     y: Any
     status: Tensor  # (B,) values of Status
-    event_times: Tensor  # (B, events) first crossings; NaN where there was none
-    crossings: list[Tensor]  # for each event, (B, most crossings) times, padded with NaN
-    event_states: list[Any]  # for each event, (B, ...) states at the first crossing
     ys: Any  # (B, len(save_at), ...); NaN after a sample's end
     stats: Stats
     failures: dict[int, str]  # what happened to each failed sample
-    interpolant: Callable[[Any], Any] | None = field(default=None, repr=False)
+    make_event_tables: Callable[[], EventTables] = field(repr=False)  # many callers need none
+    interpolant: Callable[[Any], Any] | None = field(repr=False)
+
+    @cached_property
+    def _event_tables(self) -> EventTables:
+        return self.make_event_tables()
+
+    @property
+    def event_times(self) -> Tensor:
+        """(B, events) first crossings; NaN where there was none."""
+        return self._event_tables[0]
+
+    @property
+    def crossings(self) -> list[Tensor]:
+        """For each event, (B, most crossings) times, padded with NaN."""
+        return self._event_tables[1]
+
+    @property
+    def event_states(self) -> list[Any]:
+        """For each event, the states (B, ...) at its first crossing."""
+        return self._event_tables[2]
 
     @property
     def ok(self) -> Tensor:

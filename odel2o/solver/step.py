@@ -18,6 +18,7 @@ class Interval:
     end: np.ndarray
     h: np.ndarray  # negative in reversed time
     active: np.ndarray
+    shared: tuple[float, float] | None = None  # start and h, where all active samples agree
 
     def at(self, fractions: np.ndarray) -> np.ndarray:
         """Times (len(fractions), B). Rounding never takes one past the end."""

@@ -40,15 +40,17 @@ def _in_graph(tensor: Tensor) -> bool:
 
 
 class System:
-    def __init__(self, field: Any, layout: Layout, shift: Tensor | None, latest: float) -> None:
+    def __init__(
+        self, field: Any, layout: Layout, shift: Tensor | None, span: tuple[np.ndarray, np.ndarray]
+    ) -> None:
         self.field = field
         self.layout = layout
         # Zero, with the gradient of t0: moving t0 moves the whole grid of steps.
         self.shift = shift
         self.evaluations = 0
-        self.active = np.ones(layout.batch, dtype=bool)
+        self.active = span[0] != span[1]
         self._function = UserFunction(field, layout)
-        self._last_layer = math.ceil(latest) - 1 if math.isfinite(latest) else math.inf
+        self._span = span
         self._numpy_dtype = np.float64 if layout.dtype == torch.float64 else np.float32
         self._on_cpu = layout.device.type == "cpu"
 
@@ -77,27 +79,21 @@ class System:
 
     def iterate(self, t: np.ndarray, y: Tensor) -> Tensor:
         """Apply to each active sample the layer that its time selects."""
-        self.evaluations += 1
-        times = t[self.active].tolist()
-        first, last = self._layer_at(min(times)), self._layer_at(max(times))
-        if first == last:
-            return self._apply_layer(first, y, None if len(times) == len(t) else self.active)
-        layers = np.array([self._layer_at(time) for time in t.tolist()])
+        # A stage at the very end still belongs to the last layer.
+        layers = np.minimum(np.floor(t + LAYER_ROUNDING), np.ceil(np.maximum(*self._span)) - 1)
         result = y
         for layer in np.unique(layers[self.active]).tolist():
             chosen = self.active & (layers == layer)
-            moved = self._apply_layer(layer, y, chosen)
+            moved = self.apply_layer(layer, y, chosen)
             result = torch.where(self.index(chosen[:, None]), moved, result)
         return result
 
-    def _layer_at(self, time: float) -> int:
-        return int(min(math.floor(time + LAYER_ROUNDING), self._last_layer))
-
-    def _apply_layer(self, layer: int, y: Tensor, chosen: np.ndarray | None) -> Tensor:
-        layout, function = self.layout, self.field.layer
+    def apply_layer(self, time: float, y: Tensor, chosen: np.ndarray) -> Tensor:
+        self.evaluations += 1
+        layout, function, layer = self.layout, self.field.layer, math.floor(time + LAYER_ROUNDING)
         if not self.field.subset:
             return layout.flatten(function(layer, layout.unflatten(y)))
-        if chosen is None:
+        if np.count_nonzero(chosen) == len(chosen):
             return layout.flatten(function(layer, layout.unflatten(y), slice(None)))
         rows = self.index(np.flatnonzero(chosen))
         state = layout.unflatten(y.index_select(0, rows))
