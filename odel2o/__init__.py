@@ -7,11 +7,17 @@ __version__ = "0.1.0"
 
 # Names load on first use: importing PyTorch takes longer than `odel2o --help` may.
 _NAMES_BY_MODULE = {
+    "commands.certify": ["certify"],
+    "commands.compare": ["compare"],
+    "commands.demo": ["demo"],
+    "commands.fit": ["fit"],
+    "commands.train": ["train"],
     "errors": ["InputError", "Odel2oError", "SolveError"],
     "flows.conditions": ["convergence_margins", "stability_indicator", "stable_curvature"],
     "flows.models": ["HessianDampedFlow", "PolynomialFlow", "SplineFlow"],
     "flows.stopping": ["solve_flow", "stopping_time"],
     "loading": ["load"],
+    "optimizers.learned": ["LearnedOptimizer"],
     "problems.linear": ["Logistic", "Lp"],
     "problems.objective": ["Objective"],
     "solver.api": ["solve"],

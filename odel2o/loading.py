@@ -9,7 +9,7 @@ from odel2o.io.run_folder import read_run
 
 # Each module has `model_from_run(run)`.
 MODULE_BY_KIND = {
-    "optimizer": "odel2o.commands",
+    "optimizer": "odel2o.optimizers.learned",
     "sparse": "odel2o.sparse",
     "mri": "odel2o.mri",
     "num": "odel2o.num",

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from odel2o.cli import optimizer
 from odel2o.errors import Odel2oError
 
 app = typer.Typer(
@@ -13,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(optimizer.app)
 
 
 def main() -> None:

@@ -35,6 +35,10 @@ class Metric:
     def identity(cls, dimension: int) -> "Metric":
         return cls(np.ones(dimension), np.empty((0, dimension)), np.empty(0))
 
+    def condition_bound(self) -> float:
+        gains = self.gains if len(self.gains) == len(self.scale) else np.append(self.gains, 1)
+        return float(gains.max() / gains.min() * (self.scale.max() / self.scale.min()) ** 2)
+
     def factor(self, z: np.ndarray) -> np.ndarray:
         """C z, where C C' = P."""
         return self.scale * stretch(self.basis, np.sqrt(self.gains), z)

@@ -13,13 +13,15 @@ from odel2o.errors import InputError
 from odel2o.flows.metric import Metric
 from odel2o.flows.models import Flow, PolynomialFlow, SplineFlow
 from odel2o.flows.schemes import momentum_schedule
-from odel2o.io.run_folder import Run
+from odel2o.io.files import PathLike
+from odel2o.io.run_folder import Run, read_run
 from odel2o.optimizers import engine
 from odel2o.optimizers.scipy_method import minimize_with_scipy_arguments
 from odel2o.optimizers.search import Policy, Search, drive, oracle_of
 from odel2o.optimizers.torch_optimizer import TorchOptimizer
 from odel2o.problems.tasks import Tasks, host_array
 
+KIND = "optimizer"
 MODELS = ("closed-loop", "spline", "polynomial")
 METRIC_PARTS = ("scale", "basis", "gains")
 DEFAULT_EVALUATIONS = 15_000
@@ -71,6 +73,13 @@ class LearnedOptimizer:
         return TorchOptimizer(
             params, self.policy, self.tol if tol is None else tol, max_evaluations
         )
+
+
+model_from_run = LearnedOptimizer
+
+
+def as_optimizer(run: PathLike | LearnedOptimizer) -> LearnedOptimizer:
+    return run if isinstance(run, LearnedOptimizer) else LearnedOptimizer(read_run(run, KIND))
 
 
 def minimize(

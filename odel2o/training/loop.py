@@ -41,14 +41,15 @@ def train_run(
     data: dict[str, Any],
     out: PathLike | None,
     *,
+    fixed: dict[str, Tensor] | None = None,
     overwrite: bool = False,
     resume: bool = False,
     progress: bool = True,
 ) -> Run:
     """Train to the end and, unless `out` is None, write the run folder.
 
-    `settings["seed"]` seeds the steps. Until the folder is written, all that exists on disk is the
-    file `<out>.checkpoint`.
+    `settings["seed"]` seeds the steps, and `fixed` tensors are saved beside the trained ones.
+    Until the folder is written, all that exists on disk is the file `<out>.checkpoint`.
     """
     if settings["seed"] < 0:
         raise InputError(f"the seed must not be negative, got {settings['seed']}")
@@ -64,7 +65,7 @@ def train_run(
             raise InputError(f"{out} has an interrupted training: pass --resume or --overwrite")
     try:
         _run_steps(trainer, settings["seed"], record, checkpoint, identity, progress)
-        tensors = trainer.result()
+        tensors = trainer.result() | (fixed or {})
     except Odel2oError:
         if checkpoint is not None:  # resuming would only meet the same failure
             checkpoint.unlink(missing_ok=True)

@@ -113,9 +113,17 @@ class OpenLoopTrainer(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.parameters.data, self.best = state["parameters"], state["best"]
 
-    def best_parameters(self) -> tuple[Tensor, Tensor]:
-        """The parameters to deploy, and for how many steps."""
-        return self.best["parameters"], torch.tensor(self.schedule_length())
+    def result(self) -> dict[str, Tensor]:
+        """For how many steps to deploy the best parameters, and the curvature that they meet."""
+        self.parameters.data = self.best["parameters"]
+        with torch.no_grad():
+            solution = self.trajectories(self.validation, self.levels(), discrete=True)
+        times, largest = self.curvatures(self.validation, solution)
+        groups = times.argsort().tensor_split(min(LEVELS + 1, len(times)))
+        curvature = torch.tensor(
+            [(times[g].mean(), largest[g].max()) for g in groups], dtype=torch.float64
+        )
+        return {"horizon": torch.tensor(self.schedule_length()), "curvature": curvature.T}
 
 
 def tightest_times(solution: Solution, count: int = 1) -> Tensor:

@@ -96,4 +96,4 @@ class PolynomialTrainer(OpenLoopTrainer):
         self.constraints = state["constraints"]
 
     def result(self) -> dict[str, Tensor]:
-        return dict(zip(("p", "horizon"), self.best_parameters(), strict=True))
+        return super().result() | {"p": self.best["parameters"]}

@@ -73,9 +73,8 @@ class SplineTrainer(OpenLoopTrainer):
         self.adam.load_state_dict(state["adam"])
 
     def result(self) -> dict[str, Tensor]:
-        parameters, horizon = self.best_parameters()
         end = torch.tensor(self.spline_end, dtype=torch.float64)
-        return {"knots": parameters * RATES, "spline_end": end, "horizon": horizon}
+        return super().result() | {"knots": self.best["parameters"] * RATES, "spline_end": end}
 
 
 def _clipped_gradient(loss: Tensor, parameters: Tensor, longest: float = 0.05) -> Tensor:

@@ -1,0 +1,126 @@
+"""odel2o demo, train, compare, fit and certify."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import odel2o
+from odel2o.cli.options import (
+    AsJson,
+    Device,
+    OutFile,
+    OutFolder,
+    Overwrite,
+    Resume,
+    RunFolder,
+    Seed,
+)
+
+app = typer.Typer()
+
+DATA_HELP = "A LIBSVM, .csv, .tsv or .npz file, or a LIBSVM data set's name."
+Data = Annotated[str, typer.Argument(metavar="DATA", help=DATA_HELP)]
+Label = Annotated[str | None, typer.Option(help="A table's label column, by name or number.")]
+Tolerance = Annotated[
+    float | None, typer.Option(help="On the gradient's norm; the run's by default.")
+]
+
+
+@app.command()
+def demo(out: OutFolder = Path("runs/demo")) -> None:
+    """Train and compare on bundled data; needs no network."""
+    from odel2o.report.optimizer import print_comparison
+
+    _show(odel2o.demo(out), print_comparison, out, as_json=False)
+
+
+@app.command()
+def train(
+    data: Data,
+    out: OutFolder,
+    loss: Annotated[str, typer.Option(help="logistic or lp.")] = "logistic",
+    model: Annotated[str, typer.Option(help="closed-loop, spline or polynomial.")] = "closed-loop",
+    seed: Seed = 0,
+    tol: Annotated[float, typer.Option(help="The gradient norm to reach.")] = 3e-4,
+    rows: Annotated[int, typer.Option(help="Rows in a task.")] = 1024,
+    l2: Annotated[float, typer.Option(help="Adds l2 |x|^2 / 2, on the scaled columns.")] = 0.0,
+    power: Annotated[float, typer.Option(help="The p of lp.")] = 4.0,
+    label: Label = None,
+    first_rows: Annotated[
+        int | None, typer.Option(help="Train on these, test on the rest.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="Training steps.")] = None,
+    scheme: Annotated[str, typer.Option(help="Open loop: euler or semi-implicit.")] = "euler",
+    degree: Annotated[int, typer.Option(help="Of the polynomial.")] = 3,
+    clock: Annotated[str, typer.Option(help="Spline: discrete or continuous time.")] = "discrete",
+    metric: Annotated[bool, typer.Option(help="Closed loop: learn a metric.")] = True,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+) -> None:
+    """Train an optimizer on random subsets of DATA's rows."""
+    arguments = dict(locals())
+    run = odel2o.train(**arguments).run
+    print(f"Saved {out} after {run.summary['steps']} training steps. Next: odel2o compare {out}")
+
+
+@app.command()
+def compare(
+    run: RunFolder,
+    data: Annotated[str | None, typer.Option(help=f"Other data to test on. {DATA_HELP}")] = None,
+    tasks: Annotated[int, typer.Option(help="Test tasks.")] = 100,
+    tol: Tolerance = None,
+    max_evaluations: Annotated[int, typer.Option(help="For each method and task.")] = 3000,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+) -> None:
+    """Compare a run with Nesterov's method, L-BFGS-B and others on test tasks."""
+    from odel2o.report.optimizer import print_comparison
+
+    results = odel2o.compare(
+        run, data, tasks=tasks, tol=tol, max_evaluations=max_evaluations, device=device
+    )
+    _show(results, print_comparison, run, as_json)
+
+
+@app.command()
+def fit(
+    run: RunFolder,
+    data: Data,
+    out: OutFile,
+    tol: Tolerance = None,
+    label: Label = None,
+    device: Device = "cpu",
+) -> None:
+    """Fit all rows of DATA, and save the coefficients in the data's own units."""
+    result = odel2o.fit(run, data, out, tol=tol, label=label, device=device)
+    print(
+        f"Saved {len(result.coefficients)} coefficients to {out}: loss {result.loss:.6g}, "
+        f"gradient norm {result.gradient_norm:.2g}, {result.evaluations} evaluations."
+    )
+
+
+@app.command()
+def certify(
+    run: RunFolder,
+    steps: Annotated[int, typer.Option(help="Of the worst-case bound; 0 skips it.")] = 10,
+    smoothness: Annotated[float | None, typer.Option(help="L; by default, training's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say which convergence and stability conditions a run meets, and its worst case."""
+    from odel2o.report.certificate import print_certificate
+
+    _show(odel2o.certify(run, steps=steps, smoothness=smoothness), print_certificate, run, as_json)
+
+
+def _show(results: Any, print_results: Callable[[Any], None], run: Path, as_json: bool) -> None:
+    from odel2o.io.files import to_json
+    from odel2o.io.run_folder import REPORT
+
+    if as_json:
+        print(to_json(results))
+    else:
+        print_results(results)
+        print(f"The report is in {run / REPORT}.")

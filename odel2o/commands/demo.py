@@ -1,0 +1,19 @@
+"""The whole product on bundled data."""
+
+from pathlib import Path
+from typing import Any
+
+from odel2o.commands.compare import compare
+from odel2o.commands.data import BUNDLED
+from odel2o.commands.train import train
+from odel2o.io.files import PathLike
+from odel2o.io.run_folder import MANIFEST, read_run
+
+DEMO_TASKS = 30
+
+
+def demo(out: PathLike = "runs/demo", *, progress: bool = True) -> dict[str, Any]:
+    """Train on scikit-learn's digits and compare. It replaces only an earlier demo."""
+    earlier_demo = not (Path(out) / MANIFEST).exists() or read_run(out).data.get("files") == []
+    train(BUNDLED, out, overwrite=earlier_demo, progress=progress)
+    return compare(out, tasks=DEMO_TASKS, progress=progress)

@@ -1,0 +1,77 @@
+"""Train an optimizer on a data set or on a user's family of functions."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from odel2o.commands.data import family_of, load_splits
+from odel2o.errors import InputError
+from odel2o.io.files import PathLike
+from odel2o.io.run_folder import check_destination
+from odel2o.optimizers.learned import KIND, LearnedOptimizer
+from odel2o.problems.devices import usable_device
+from odel2o.problems.family import Family, task_size
+from odel2o.training.closed_loop import ClosedLoopTrainer
+from odel2o.training.loop import Trainer, train_run
+from odel2o.training.polynomial import PolynomialTrainer
+from odel2o.training.settings import Settings
+from odel2o.training.spline import SplineTrainer
+
+HOLDOUT_TASKS = 1.5  # each half of the training rows must hold so many tasks' worth
+
+
+def train(
+    data: PathLike | Family,
+    out: PathLike | None = None,
+    *,
+    loss: str = "logistic",
+    rows: int = 1024,
+    l2: float = 0.0,
+    power: float = 4.0,
+    label: str | None = None,
+    first_rows: int | None = None,
+    device: str = "cpu",
+    overwrite: bool = False,
+    resume: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> LearnedOptimizer:
+    """Train an optimizer and, given `out`, save it as a run folder.
+
+    `data` is a file, a LIBSVM name, or a family: a function `(count, rng) -> (tasks, x0)`.
+    `settings` are model, tol, seed, steps, scheme, degree, clock, metric, step and t0.
+    docs/optimizers.md describes them all.
+    """
+    chosen = Settings(**settings)
+    recorded, source, fixed = asdict(chosen), {}, {}
+    if out is not None:
+        check_destination(out, overwrite)
+    holdout: tuple[Family, Family] | None = None
+    if callable(data):
+        family = data
+    else:
+        if rows < 1:
+            raise InputError(f"a task needs at least one row, got {rows}")
+        splits = load_splits(data, loss, chosen.seed, first_rows, label)
+        rows, place = task_size(rows, splits.train, splits.test), usable_device(device)
+        recorded |= {"loss": loss, "rows": rows, "l2": l2, "power": power, "first_rows": first_rows}
+        source, fixed = splits.record, {"column_scale": torch.from_numpy(splits.scale)}
+        family = family_of(recorded, splits.train, place)
+        if len(splits.train) >= 2 * HOLDOUT_TASKS * rows:
+            order = np.random.default_rng(chosen.seed).permutation(len(splits.train))
+            first, second = (splits.train[half] for half in np.array_split(order, 2))
+            holdout = family_of(recorded, first, place), family_of(recorded, second, place)
+    trainer: Trainer
+    with torch.enable_grad():
+        if chosen.model == "closed-loop":
+            trainer = ClosedLoopTrainer(family, chosen, holdout)
+        else:
+            trainer = (PolynomialTrainer if chosen.model == "polynomial" else SplineTrainer)(
+                family, chosen
+            )
+        flags = {"overwrite": overwrite, "resume": resume, "progress": progress}
+        return LearnedOptimizer(
+            train_run(trainer, KIND, recorded, source, out, fixed=fixed, **flags)
+        )
