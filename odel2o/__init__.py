@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 # Names load on first use: importing PyTorch takes longer than `odel2o --help` may.
 _NAMES_BY_MODULE = {
     "commands.certify": ["certify"],
-    "commands.compare": ["compare"],
+    "commands.compare": ["compare", "draw_tasks"],
     "commands.demo": ["demo"],
     "commands.fit": ["fit"],
     "commands.train": ["train"],
@@ -16,8 +16,11 @@ _NAMES_BY_MODULE = {
     "flows.conditions": ["convergence_margins", "stability_indicator", "stable_curvature"],
     "flows.models": ["HessianDampedFlow", "PolynomialFlow", "SplineFlow"],
     "flows.stopping": ["solve_flow", "stopping_time"],
+    "io.catalogue": ["find_data"],
     "loading": ["load"],
+    "optimizers.contest": ["BASELINES", "run_baseline"],
     "optimizers.learned": ["LearnedOptimizer"],
+    "problems.family": ["starting_point"],
     "problems.linear": ["Logistic", "Lp"],
     "problems.objective": ["Objective"],
     "solver.api": ["solve"],

@@ -5,20 +5,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from odel2o.commands.data import family_of, splits_of
 from odel2o.errors import InputError, SolveError
 from odel2o.io.files import PathLike, write_json
+from odel2o.io.labelled import Rows
 from odel2o.io.run_folder import REPORT
-from odel2o.optimizers.contest import BASELINES, LBFGSB_WITH_METRIC, NESTEROV, Contest, Outcome
+from odel2o.optimizers.contest import BASELINES, LBFGSB_WITH_METRIC, NESTEROV, Outcome, run_baseline
 from odel2o.optimizers.learned import LearnedOptimizer, as_optimizer
 from odel2o.problems.devices import usable_device
 from odel2o.problems.family import task_size
+from odel2o.problems.linear import LinearTasks
 from odel2o.progress import progress_bar
 from odel2o.report.optimizer import save_figures
 
 TEST_STREAM = 2**32  # no training step draws from it
-MAX_TASKS = 10_000
+MAX_TASKS, TUNING_TASKS = 10_000, 12
 
 
 def compare(
@@ -38,14 +41,9 @@ def compare(
     settings, tol = model.run.settings, model.tol if tol is None else tol
     if not 1 <= tasks <= MAX_TASKS or not tol > 0:
         raise InputError(f"compare needs 1 to {MAX_TASKS} tasks and a positive tolerance")
-    if unknown := set(baselines) - set(BASELINES):
-        raise InputError(f"unknown baseline {unknown.pop()!r}: choose from {list(BASELINES)}")
-    splits, place = splits_of(model.run, data), usable_device(device)
-    settings = settings | {"rows": task_size(settings["rows"], splits.test)}
-    rng = np.random.default_rng([settings["seed"], TEST_STREAM])
-    batch, x0 = family_of(settings, splits.test, place)(tasks, rng)
-    training = family_of(settings, splits.train, place)
-    contest = Contest(batch, x0, training, tol, max_evaluations, model.policy.metric)
+    splits = splits_of(model.run, data)
+    batch, x0 = _draw(settings, splits.test, tasks, device)
+    practice = _draw(settings, splits.train, TUNING_TASKS, device)
     names = [n for n in baselines if n != LBFGSB_WITH_METRIC or model.policy.metric is not None]
     with progress_bar("comparing", len(names) + 1, progress) as update:
         minima = model.minimize(batch, x0, tol, max_evaluations)  # also loads the kernels
@@ -60,7 +58,9 @@ def compare(
         }
         for name in names:
             update(len(outcomes), name)
-            outcomes[name] = contest.run(name)
+            outcomes[name] = run_baseline(
+                name, batch, x0, tol, max_evaluations, practice, model.policy.metric
+            )
         update(len(outcomes))
     results = {
         "data": splits.record["name"],
@@ -68,7 +68,7 @@ def compare(
         "model": settings["model"],
         "tol": tol,
         "tasks": tasks,
-        "rows": settings["rows"],
+        "rows": int(batch.offsets[1]),
         "max_evaluations": max_evaluations,
         "handed_over": int(minima.handed_over.sum()),
         "methods": _rows(outcomes, tol, max_evaluations),
@@ -79,6 +79,27 @@ def compare(
         write_json(Path(report) / "compare.json", results)
         save_figures(Path(report), model, results, outcomes, batch, x0)
     return results
+
+
+def draw_tasks(
+    run: PathLike | LearnedOptimizer, count: int = 100, split: str = "test", device: str = "cpu"
+) -> tuple[LinearTasks, Tensor]:
+    """Tasks from a run's "test" or "train" rows and their starting points, as `compare` draws them."""
+    if split not in ("test", "train") or not 1 <= count <= MAX_TASKS:
+        raise InputError(
+            f"the split must be 'test' or 'train', and the count from 1 to {MAX_TASKS}"
+        )
+    trained = as_optimizer(run).run
+    return _draw(trained.settings, getattr(splits_of(trained, None), split), count, device)
+
+
+def _draw(
+    settings: dict[str, Any], rows: Rows, count: int, device: str
+) -> tuple[LinearTasks, Tensor]:
+    family = family_of(
+        settings | {"rows": task_size(settings["rows"], rows)}, rows, usable_device(device)
+    )
+    return family(count, np.random.default_rng([settings["seed"], TEST_STREAM]))
 
 
 def _rows(outcomes: dict[str, Outcome], tol: float, limit: int) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from odel2o.flows.models import Flow
 from odel2o.flows.schemes import gains, resting_offset
-from odel2o.problems.tasks import HostOracle, Tasks
+from odel2o.problems.tasks import HostOracle, Tasks, host_array
 from odel2o.solver.field import FusedField
 
 Array = np.ndarray
@@ -20,7 +20,7 @@ class FlowField:
     def __init__(self, flow: Flow, tasks: Tasks, scheme: str) -> None:
         self.flow, self.tasks, self.scheme = flow, tasks, scheme
 
-    def coefficients(self, t: Tensor) -> Tensor:
+    def coefficients(self, t: Any) -> Any:
         return gains(self.flow.coefficients(t), self.scheme, self.flow.step)
 
     def start(self, x0: Tensor) -> Tensor:
@@ -32,9 +32,9 @@ class FlowField:
         inputs = torch.stack((v - x, self.tasks.gradient(x)), dim=1)
         return torch.bmm(self.coefficients(t).view(-1, 2, 2), inputs).flatten(1)
 
-    def gradient_at(self, y: Tensor) -> Any:
-        """The gradient at a state, with no graph, as a tensor or an array."""
-        return self.tasks.gradient(y.chunk(2, dim=1)[0])
+    def gradient_at(self, y: Tensor) -> Array:
+        """The gradient at a state, on the host."""
+        return host_array(self.tasks.gradient(y.chunk(2, dim=1)[0]))
 
 
 class FusedFlowField(FlowField, FusedField):

@@ -1,9 +1,11 @@
 """Coefficients of the flow x'' + (a/t) x' + beta(t) H x' + gamma(t) g = 0."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +15,10 @@ Coefficient = float | Tensor | Callable[[Tensor], Tensor]
 
 
 class Coefficients(NamedTuple):
-    friction: Tensor  # a / t
-    beta: Tensor
-    beta_slope: Tensor
-    gamma: Tensor
+    friction: Any  # a / t
+    beta: Any
+    beta_slope: Any
+    gamma: Any
 
 
 class Flow(ABC):
@@ -30,8 +32,8 @@ class Flow(ABC):
         self.step, self.t0 = float(step), float(t0)
 
     @abstractmethod
-    def coefficients(self, t: Tensor) -> Coefficients:
-        """At times of any shape, in their dtype and on their device."""
+    def coefficients(self, t: Any) -> Coefficients:
+        """At times of any shape. A tensor gives gradients; an array is several times faster."""
 
 
 class PolynomialFlow(Flow):
@@ -47,13 +49,11 @@ class PolynomialFlow(Flow):
         self.damping = len(self.p) + 2.0 if damping is None else damping
         self._degrees = torch.arange(len(self.p), dtype=torch.float64)
 
-    def coefficients(self, t: Tensor) -> Coefficients:
-        degrees, inverse = self._degrees.to(t), t.reciprocal()
-        terms = t.unsqueeze(-1) ** degrees * self.p.to(t)
-        beta = terms.sum(dim=-1)
-        return Coefficients(
-            inverse * self.damping, beta, terms @ degrees * inverse, beta / self.step
-        )
+    def coefficients(self, t: Any) -> Coefficients:
+        degrees, p = _like(self._degrees, t), _like(self.p, t)
+        powers = t[..., None] ** degrees
+        beta, slope = powers @ p, powers @ (degrees * p) / t
+        return Coefficients(_like(self.damping, t) / t, beta, slope, beta / self.step)
 
 
 class HessianDampedFlow(Flow):
@@ -70,7 +70,12 @@ class HessianDampedFlow(Flow):
         super().__init__(step, t0)
         self.damping, self.beta, self.gamma = damping, beta, gamma
 
-    def coefficients(self, t: Tensor) -> Coefficients:
+    def coefficients(self, t: Any) -> Coefficients:
+        if isinstance(t, np.ndarray):
+            return Coefficients(
+                *(c.numpy(force=True) for c in self.coefficients(torch.from_numpy(t)))
+            )
+
         def at(coefficient: Coefficient, time: Tensor) -> Tensor:
             return torch.zeros_like(time) + (
                 coefficient(time) if callable(coefficient) else coefficient
@@ -94,19 +99,29 @@ class SplineFlow(Flow):
             raise InputError("a spline flow needs knots of shape (3, K >= 4) and a horizon past t0")
         self.knots, self.horizon = knots, float(horizon)
         self.pieces = knots.shape[1] - 3
-        self._pieces_per_log = self.pieces / torch.tensor(horizon / t0).double().log().item()
+        self._pieces_per_log = self.pieces / math.log(horizon / t0)
+        self._centres = torch.arange(-1, self.pieces + 2, dtype=torch.float64)
 
-    def coefficients(self, t: Tensor) -> Coefficients:
-        position = (t / self.t0).log() * self._pieces_per_log
-        offsets = position.clamp(0, self.pieces)[..., None] - torch.arange(-1, self.pieces + 2).to(
-            t
-        )
-        outer, inner = (2 - offsets.abs()).relu(), (1 - offsets.abs()).relu()
-        knots = self.knots.to(t)
-        damping, beta, ratio = ((outer**3 - 4 * inner**3) @ knots.T / 6).exp().unbind(-1)
-        rise = (offsets.sign() * (4 * inner**2 - outer**2)) @ knots[1] / 2
+    def coefficients(self, t: Any) -> Coefficients:
+        library: Any = array_library(t)
+        position, knots = library.log(t / self.t0) * self._pieces_per_log, _like(self.knots, t)
+        offsets = position.clip(0, self.pieces)[..., None] - _like(self._centres, t)
+        outer, inner = (2 - abs(offsets)).clip(min=0), (1 - abs(offsets)).clip(min=0)
+        values = library.exp((outer**3 - 4 * inner**3) @ knots.T / 6)
+        damping, beta, ratio = values[..., 0], values[..., 1], values[..., 2]
+        rise = (library.sign(offsets) * (4 * inner**2 - outer**2)) @ knots[1] / 2
         slope = beta * rise * (position <= self.pieces) * self._pieces_per_log / t
         return Coefficients(damping / t, beta, slope, beta * ratio / self.step)
+
+
+def array_library(array: Any) -> Any:
+    return torch if isinstance(array, Tensor) else np
+
+
+def _like(parameter: Any, t: Any) -> Any:
+    if not isinstance(parameter, Tensor):
+        return parameter
+    return parameter.to(t) if isinstance(t, Tensor) else parameter.numpy(force=True)
 
 
 def time_derivative(function: Callable[[Tensor], Tensor], t: Tensor) -> Tensor:

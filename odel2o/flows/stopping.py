@@ -10,6 +10,7 @@ from torch import Tensor
 
 from odel2o.errors import InputError, SolveError
 from odel2o.flows.field import FlowField, FusedFlowField
+from odel2o.flows.gradient_norm import GradientNorm
 from odel2o.flows.models import Flow
 from odel2o.problems.tasks import Tasks
 from odel2o.solver.api import solve
@@ -96,58 +97,3 @@ def solve_flow(
         for level in levels
     ]
     return solve(field, field.start(x0), flow.t0, t_max, events=events, **options)
-
-
-class GradientNorm:
-    """|g|^2 / tol^2 - 1 for any tolerance, with one gradient for all events at a state."""
-
-    def __init__(self, field: FlowField) -> None:
-        self.field = field
-        self.state: Tensor | None = None
-        self.gradient: Any = None
-        self.square: Any = None
-        self.step_end: Tensor | None = None
-        self.ends: list[Any] = []
-        self.clearance: Any = None
-
-    def excess(self, level: float, t: Tensor, y: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            gradient = self.field.tasks.gradient(y.chunk(2, dim=1)[0])
-            return (gradient / level).square().sum(dim=1) - 1
-        if y is not self.state:
-            self.state, self.gradient = y, self.field.gradient_at(y)
-            self.square = (self.gradient * self.gradient).sum(1)
-            if not self.ends:
-                self.ends = [self.gradient, self.square]
-        value = self.square / level**2 - 1
-        return value if isinstance(value, Tensor) else torch.from_numpy(value)
-
-    def may_dip_to(self, level: float, accepted: np.ndarray) -> np.ndarray:
-        """Whether |g| may have come down to the level inside the step that just ended.
-
-        It is taken to stay within half a chord's length of the chord between the step's ends.
-        """
-        if self.step_end is not self.state:
-            before, before_square = self.ends
-            inner = (before * self.gradient).sum(1)
-            first, last, inner = (
-                np.asarray(x.cpu() if isinstance(x, Tensor) else x)
-                for x in (before_square, self.square, inner)
-            )
-            chord = np.abs(first + last - 2 * inner)
-            along = np.fmin(np.fmax((first - inner) / chord, 0), 1)
-            nearest = np.abs(first + along * (2 * (inner - first) + along * chord))
-            self.clearance = np.sqrt(nearest) - np.sqrt(chord) / 2
-            self.step_end, self.ends = self.state, [self.gradient, self.square]
-            if not accepted.all():  # the others' next step starts where this one did
-                mask = (
-                    accepted
-                    if isinstance(before, np.ndarray)
-                    else torch.from_numpy(accepted).to(before.device)
-                )
-                where: Any = np.where if isinstance(before, np.ndarray) else torch.where
-                self.ends = [
-                    where(mask[:, None], self.gradient, before),
-                    where(mask, self.square, before_square),
-                ]
-        return self.clearance <= level

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from odel2o.errors import InputError
 from odel2o.flows.metric import Metric
-from odel2o.io.labelled import Rows
 from odel2o.optimizers import baselines
 from odel2o.optimizers.search import Oracle, oracle_of
-from odel2o.problems.family import RowFamily, smoothness
+from odel2o.problems.family import smoothness
 from odel2o.problems.linear import LinearTasks
 from odel2o.problems.tasks import host_array
 
@@ -30,7 +30,6 @@ TUNED = {
     "IGAHD, tuned step": baselines.igahd,
 }
 BASELINES = (*AT_ONE_OVER_L, *TUNED, LBFGSB, LBFGSB_WITH_METRIC)
-TUNING_TASKS = 12
 
 
 @dataclass
@@ -53,47 +52,48 @@ class Outcome:
         return np.where(self.reached(tol), (~np.isnan(self.norms)).sum(axis=0), limit)
 
 
-@dataclass
-class Contest:
-    """Steps are tuned on tasks from `training`."""
-
-    tasks: LinearTasks
-    x0: Tensor
-    training: RowFamily
-    tol: float
-    limit: int
-    metric: Metric | None = None
-
-    def run(self, name: str) -> Outcome:
-        if name in (LBFGSB, LBFGSB_WITH_METRIC):
-            return self._lbfgsb(self.metric if name == LBFGSB_WITH_METRIC else None)
-        rule, multiple = (AT_ONE_OVER_L | TUNED)[name], None
-        if name in TUNED:
-            practice = _first_order(*self.training(TUNING_TASKS, np.random.default_rng(0)))
-            multiple = baselines.tuned_multiple(rule, *practice, self.tol, self.limit)
-        oracle, x0, rate = _first_order(
-            self.tasks, self.x0, values=rule is baselines.backtracking_nesterov
+def run_baseline(
+    name: str,
+    tasks: LinearTasks,
+    x0: Tensor,
+    tol: float = 3e-4,
+    max_evaluations: int = 3000,
+    practice: tuple[LinearTasks, Tensor] | None = None,
+    metric: Metric | None = None,
+) -> Outcome:
+    """Run one of BASELINES. Steps are tuned on `practice`, or else on the tasks themselves."""
+    if name not in BASELINES:
+        raise InputError(f"unknown baseline {name!r}: choose from {list(BASELINES)}")
+    if name in (LBFGSB, LBFGSB_WITH_METRIC):
+        return _lbfgsb(
+            tasks, x0, tol, max_evaluations, metric if name == LBFGSB_WITH_METRIC else None
         )
-        run = partial(
-            baselines.run_rule, rule, oracle, x0, (multiple or 1) * rate, self.tol, self.limit
+    rule, multiple = (AT_ONE_OVER_L | TUNED)[name], None
+    if name in TUNED:
+        multiple = baselines.tuned_multiple(
+            rule, *_first_order(*(practice or (tasks, x0))), tol, max_evaluations
         )
-        return Outcome.timed(run, multiple)
+    oracle, start, rate = _first_order(tasks, x0, values=rule is baselines.backtracking_nesterov)
+    run = partial(
+        baselines.run_rule, rule, oracle, start, (multiple or 1) * rate, tol, max_evaluations
+    )
+    return Outcome.timed(run, multiple)
 
-    def _lbfgsb(self, metric: Metric | None) -> Outcome:
-        singles = [
-            self.training.tasks([Rows(*self.tasks.rows_of(i))]) for i in range(self.tasks.size)
-        ]
-        oracles = [oracle_of(single, self.x0[:1]) for single in singles]
 
-        def run() -> np.ndarray:
-            starts = zip(oracles, host_array(self.x0), strict=True)
-            traces = [baselines.run_lbfgsb(o, x0, self.tol, self.limit, metric) for o, x0 in starts]
-            norms = np.full((max(map(len, traces)), len(traces)), np.nan)
-            for task, trace in enumerate(traces):
-                norms[: len(trace), task] = trace
-            return norms
+def _lbfgsb(
+    tasks: LinearTasks, x0: Tensor, tol: float, limit: int, metric: Metric | None
+) -> Outcome:
+    oracles = [oracle_of(tasks.single(task), x0[:1]) for task in range(tasks.size)]
 
-        return Outcome.timed(run)
+    def run() -> np.ndarray:
+        starts = zip(oracles, host_array(x0), strict=True)
+        traces = [baselines.run_lbfgsb(oracle, x, tol, limit, metric) for oracle, x in starts]
+        norms = np.full((max(map(len, traces)), len(traces)), np.nan)
+        for task, trace in enumerate(traces):
+            norms[: len(trace), task] = trace
+        return norms
+
+    return Outcome.timed(run)
 
 
 def _first_order(

@@ -49,6 +49,10 @@ class LinearTasks(Tasks):
         rows = slice(self.offsets[task], self.offsets[task + 1])
         return self.matrix[rows], self.labels[rows]
 
+    def single(self, task: int) -> "LinearTasks":
+        features, labels = self.rows_of(task)
+        return LinearTasks([features], [labels], self.power, self.l2, self.host is not None)
+
     def with_power(self, power: float) -> "LinearTasks":
         """The same rows under another loss, sharing their memory."""
         other = copy.copy(self)

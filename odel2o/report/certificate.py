@@ -15,9 +15,7 @@ def print_certificate(results: dict[str, Any]) -> None:
         "goes to zero on any smooth f that is bounded below."
     )
     if results["metric_condition"] is not None:
-        print(
-            f"The metric is positive, with condition <= {results['metric_condition']:.4g}."
-        )
+        print(f"The metric is positive, with condition <= {results['metric_condition']:.4g}.")
     if not results["conditions"]:
         print(
             "Closed-loop coefficients are no functions of time: each step is checked as it is "

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from odel2o.errors import InputError
 from odel2o.progress import progress_bar
+from odel2o.solver.adaptive import AdaptiveSteps
 from odel2o.solver.adjoint import StepAdjoint
 from odel2o.solver.assembly import Outputs
 from odel2o.solver.backprop import Backprop
-from odel2o.solver.control import AdaptiveSteps, Control, FixedSteps, to_host
+from odel2o.solver.control import Control, FixedSteps, to_host
 from odel2o.solver.detection import EventWatch
 from odel2o.solver.events import Event
 from odel2o.solver.field import FusedField, Iteration
+from odel2o.solver.fused import FusedRungeKutta
+from odel2o.solver.fused_adjoint import FusedAdjoint
 from odel2o.solver.loop import Integration
 from odel2o.solver.methods import find_tableau, make_stepper
 from odel2o.solver.solution import Solution
@@ -111,10 +114,6 @@ def _make_tape(system: System, method: str | Tableau, adjoint: str, compile: boo
     tableau = method if isinstance(method, Tableau) else find_tableau(method)
     fused = adjoint != "backprop" and isinstance(system.field, FusedField)
     if fused and tableau is not None and system.layout.device.type == "cpu":
-        # Imported here, so that only fused fields wait for Numba.
-        from odel2o.solver.fused import FusedRungeKutta
-        from odel2o.solver.fused_adjoint import FusedAdjoint
-
         budget = STORED_BYTES[adjoint] if records else 0
         return FusedAdjoint(system, FusedRungeKutta(system, tableau), budget)
     stepper = make_stepper(method, system, compile)

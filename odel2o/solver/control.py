@@ -1,20 +1,14 @@
 """Each sample's time and step size. These few numbers live on the host, in float64."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from odel2o.solver.step import Interval, Step
-from odel2o.solver.system import System
 
-EPSILON = float(np.finfo(np.float64).eps)
 SMALL_MATRIX = 8192
-SAFETY, LEAST_FACTOR, GREATEST_FACTOR = 0.9, 0.2, 10.0
-MEMORY_EXPONENT = 0.04  # a little of the last error steadies steps that stability limits
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
@@ -122,86 +116,3 @@ class FixedSteps(Control):
 
     def stuck(self, samples: np.ndarray) -> np.ndarray:
         return samples
-
-
-class AdaptiveSteps(Control):
-    """A proportional-integral controller on each sample's own error.
-
-    The error is a root mean square; for a tuple state, the largest of its parts'.
-    """
-
-    def __init__(
-        self,
-        t0: np.ndarray,
-        t1: np.ndarray,
-        system: System,
-        order: int,
-        tolerances: tuple[float | Tensor, float | Tensor],
-        first_step: float | None,
-        max_step: float,
-    ) -> None:
-        super().__init__(t0, t1)
-        self.system, self.order, self.max_step = system, order, max_step
-        rtol, atol = (torch.as_tensor(tol, dtype=system.layout.dtype) for tol in tolerances)
-        self.rtol = rtol.to(system.layout.device)
-        self.atol = atol.clamp(min=torch.finfo(atol.dtype).tiny).to(system.layout.device)
-        self.first_step = first_step
-        self.length = np.zeros_like(t0)
-        self.memory = np.ones_like(t0)
-        self.greatest = np.full_like(t0, GREATEST_FACTOR)
-        self.sizes = system.layout.sizes
-
-    def begin(self, y: Tensor, slope: Tensor | None, active: np.ndarray) -> None:
-        assert slope is not None
-        if self.first_step is not None:
-            self.length = np.full_like(self.t, self.first_step)
-            return
-        # Hairer, Norsett and Wanner's estimate, from one small Euler step.
-        system, y, slope = self.system, y.detach(), slope.detach()
-        scale = torch.addcmul(self.atol, y.abs(), self.rtol)
-        size, speed = self._norm(y / scale), self._norm(slope / scale)
-        trial = np.where((size > 1e-5) & (speed > 1e-5), 0.01 * size / speed, 1e-6)
-        trial = np.fmin(trial, np.minimum(np.abs(self.t1 - self.t0) / 2, self.max_step))
-        h = self.sign * trial * active
-        with torch.no_grad():
-            moved = system(system.times(self.t + h), y + system.tensor(h[:, None]) * slope)
-        change = np.fmax(speed, self._norm((moved - slope) / scale) / trial)
-        length = np.fmin(100 * trial, (0.01 / change) ** (1 / self.order))
-        self.length = np.fmax(length, np.maximum(1e-12 * np.abs(self.t), 1e-20))
-
-    def propose(self, index: int, active: np.ndarray) -> Interval:
-        length = np.minimum(self.length, self.max_step) * active
-        end = np.where(length >= np.abs(self.t1 - self.t), self.t1, self.t + self.sign * length)
-        return Interval(index, self.t, end, end - self.t, active)
-
-    def measure(self, step: Step) -> np.ndarray:
-        assert step.error is not None
-        size = torch.maximum(step.y0.detach().abs(), step.y1.detach().abs())
-        # The first factor is not finite where the state has overflowed.
-        scale = torch.addcmul(self.atol, size, self.rtol)
-        return self._norm(torch.addcdiv(size.sub_(size), step.error, scale))
-
-    def _norm(self, scaled: Tensor) -> np.ndarray:
-        if len(self.sizes) == 1:
-            return to_host(torch.linalg.vector_norm(scaled, dim=1)) / math.sqrt(self.sizes[0])
-        parts = zip(scaled.split(self.sizes, dim=1), self.sizes, strict=True)
-        norms = [torch.linalg.vector_norm(part, dim=1) / math.sqrt(n) for part, n in parts if n]
-        return to_host(torch.stack(norms).amax(dim=0))
-
-    def judge(self, interval: Interval, errors: np.ndarray) -> np.ndarray:
-        accepted = (errors <= 1) & interval.active
-        if np.count_nonzero(accepted) == np.count_nonzero(interval.active):
-            accepted = interval.active  # the loop's sign that nothing was rejected
-        factor = SAFETY * self.memory * errors ** (0.75 * MEMORY_EXPONENT - 1 / self.order)
-        self.length = np.abs(interval.h) * np.fmax(np.minimum(factor, self.greatest), LEAST_FACTOR)
-        self.greatest = np.where(accepted, GREATEST_FACTOR, 1.0)
-        self.memory = np.fmin(np.fmax(errors, 1e-4), 1.0) ** MEMORY_EXPONENT
-        self.t = np.where(accepted, interval.end, self.t)
-        return accepted
-
-    def retreat(self, interval: Interval, samples: np.ndarray) -> None:
-        self.length = np.where(samples, LEAST_FACTOR * np.abs(interval.h), self.length)
-        self.greatest = np.where(samples, 1.0, self.greatest)
-
-    def stuck(self, samples: np.ndarray) -> np.ndarray:
-        return samples & (self.length <= 4 * EPSILON * np.abs(self.t) + 1e-50)

@@ -21,7 +21,7 @@ class Iteration:
 
 
 class FusedField(ABC):
-    """A field y' = f(c(t), y) on a (B, D) CPU state, with its own pullback in NumPy arrays.
+    """A field y' = f(c(t), y) on a (B, D) float64 CPU state, with its own pullback in NumPy arrays.
 
     Only the coefficients c may depend on tensors that need gradients. The stored and checkpointed
     adjoints then build no graph for the steps, and one for all coefficients together.
@@ -33,8 +33,8 @@ class FusedField(ABC):
         """The same field in differentiable PyTorch."""
 
     @abstractmethod
-    def coefficients(self, t: Tensor) -> Tensor:
-        """c at times of any shape, with its own axes last."""
+    def coefficients(self, t: Any) -> Any:
+        """c at times of any shape, with its own axes last: a tensor for a tensor, else an array."""
 
     @abstractmethod
     def evaluate(self, c: np.ndarray, y: np.ndarray, active: np.ndarray, out: np.ndarray) -> Any:

@@ -52,13 +52,13 @@ class FusedRungeKutta(RungeKutta):
         self.field: FusedField = system.field
         self.weights = list(tableau.a[1:])
         self.transposed_weights = list(np.ascontiguousarray(tableau.a[1:].T))
-        self.zero = system.tensor(np.zeros((system.layout.batch, *system.layout.sizes))).numpy()
+        self.zero = np.zeros((system.layout.batch, *system.layout.sizes))
 
     def attempt(self, interval: Interval, y: Tensor, carry: Tensor | None) -> Step:
         assert carry is not None
         system, tableau, h = self.system, self.tableau, interval.h
         times = interval.at(tableau.nodes[1:])
-        coefficients = self.field.coefficients(system.tensor(times)).numpy()
+        coefficients = self.field.coefficients(times)
         y0 = np.ascontiguousarray(y.numpy())
         states = np.empty((len(self.weights), *y0.shape), y0.dtype)
         slopes = np.empty((len(tableau.a), *y0.shape), y0.dtype)
@@ -72,10 +72,10 @@ class FusedRungeKutta(RungeKutta):
         system.evaluations += len(states)
         error = None
         if tableau.error is not None:
-            error = torch.empty_like(y, memory_format=torch.contiguous_format)
-            _weighted_sum(self.zero, tableau.error, slopes, h, error.numpy())
+            _weighted_sum(self.zero, tableau.error, slopes, h, estimate := np.empty_like(y0))
+            error = torch.from_numpy(estimate)
         y1, terms = torch.from_numpy(states[-1]), torch.from_numpy(slopes)
-        scale, memo = system.tensor(h[:, None]), Stages(times, coefficients, states, memos)
+        scale, memo = torch.from_numpy(h[:, None]), Stages(times, coefficients, states, memos)
         return Step(y, y1, torch.from_numpy(slopes[-1]), terms, tableau.dense, scale, error, memo)
 
     def pullback(

@@ -31,7 +31,7 @@ class FusedAdjoint(StepAdjoint):
 
     def keep(self, step: Step, carry: Tensor | None) -> Any:
         # Readings are linear in the step, so their pullback needs its shape and not its slopes.
-        return replace(step, y0=step.y1, carry=None, terms=(), error=None)
+        return Step(step.y1, step.y1, None, (), step.dense, step.scale, None, step.memo)
 
     def bytes_kept(self, step: Step) -> int:
         return 2 * step.memo.states.nbytes  # allowing as much again for the field's memos

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from odel2o.errors import SolveError
+from odel2o.solver.adaptive import AdaptiveSteps
 from odel2o.solver.backprop import Backprop
-from odel2o.solver.control import AdaptiveSteps, Control
+from odel2o.solver.control import Control
 from odel2o.solver.detection import EventWatch
 from odel2o.solver.failures import diagnose
 from odel2o.solver.solution import Status

@@ -22,8 +22,10 @@ class Interval:
 
     def at(self, fractions: np.ndarray) -> np.ndarray:
         """Times (len(fractions), B). Rounding never takes one past the end."""
-        column = fractions[:, None]
-        return np.where(column == 1, self.end, self.start + column * self.h)
+        times = np.multiply.outer(fractions, self.h)
+        times += self.start
+        times[fractions == 1] = self.end
+        return times
 
 
 @dataclass(slots=True)

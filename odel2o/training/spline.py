@@ -14,7 +14,7 @@ from odel2o.training.batches import Batch
 from odel2o.training.open_loop import OpenLoopTrainer, tightest_times
 from odel2o.training.settings import Settings
 
-DEFAULT_STEPS = 120
+DEFAULT_STEPS = 80
 KNOTS = 9
 FIRST_DAMPING = 6.0
 RATES = torch.tensor([[0.05], [0.08], [0.02]], dtype=torch.float64)  # a, beta, step gamma / beta
