@@ -57,10 +57,10 @@ def scenarios(seed, count=TASKS, split="test"):
 
 
 def contest(model, tasks, x0, tol):
-    """Nesterov is stopped at our slowest task's count, so each ratio is an upper bound."""
+    """Nesterov is stopped at twice our slowest task's count, so each ratio is an upper bound."""
     minima = model.minimize(tasks, x0, tol)
     ours = minima.evaluations.numpy()
-    limit = int(ours.max())
+    limit = 2 * int(ours.max())
     outcome = odel2o.run_baseline("Nesterov, backtracking", tasks, x0, tol, limit)
     return np.stack((minima.converged.numpy(), ours, ours / outcome.evaluations(tol, limit)))
 

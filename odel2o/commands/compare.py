@@ -84,7 +84,7 @@ def compare(
 def draw_tasks(
     run: PathLike | LearnedOptimizer, count: int = 100, split: str = "test", device: str = "cpu"
 ) -> tuple[LinearTasks, Tensor]:
-    """Tasks from a run's "test" or "train" rows and their starting points, as `compare` draws them."""
+    """Tasks from a run's "test" or "train" rows, and their starts, as `compare` draws them."""
     if split not in ("test", "train") or not 1 <= count <= MAX_TASKS:
         raise InputError(
             f"the split must be 'test' or 'train', and the count from 1 to {MAX_TASKS}"

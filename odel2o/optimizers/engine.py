@@ -27,12 +27,10 @@ LEAST_COSINE, LEAST_LENGTH = 1e-8, 1e-30
 OPEN_LOOP_PATIENCE, STALL_PATIENCE, MOST_BACKTRACKS = 25, 300, 60
 FAMILIAR_FIRST_STEP = (1e-3, 50.0)  # rate times curvature; a trained schedule is near 1
 GROWTH_LIMIT = 100.0
+COUNTS = ("status", "phase", "evaluations", "steps", "pairs", "idle", "backtracks", "stalled_at")
+MEASURES = ("value", "first_value", "first_norm", "least_norm", "scale")
 PROGRESS = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("status", "phase", "evaluations", "steps", "pairs", "idle", "backtracks")
-    ]
-    + [(name, np.float64) for name in ("value", "first_value", "first_norm", "least_norm", "scale")]
+    [(name, np.int64) for name in COUNTS] + [(name, np.float64) for name in MEASURES]
 )
 Array = np.ndarray
 KERNEL: Any = {"cache": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
@@ -221,6 +219,12 @@ def advance(
             _propose(task, own, pairs, gains)
         elif task.evaluations == 1:
             _propose(task, own, pairs, gains)
+        elif task.evaluations == task.stalled_at + 1:  # this is the origin
+            if finite and rise < -slack:
+                _move_anchor(task, own, x, value, g, pg)
+                task.phase, task.pairs, task.backtracks, task.scale = FALLBACK, 0, 0, 1.0
+                task.least_norm = norm
+                _propose(task, own, pairs, gains)
         else:
             first_slope, last_slope = _dot(own[GRADIENT], own[STEP]), _dot(g, own[STEP])
             level = abs(rise) <= slack and last_slope <= (2 * ARMIJO - 1) * first_slope
@@ -239,5 +243,8 @@ def advance(
                     own[STEP],
                 )
         if task.idle > STALL_PATIENCE or task.backtracks > MOST_BACKTRACKS:
-            task.status = STALLED
+            # A start can be so far out that rounding hides the way back: try the origin, once.
+            task.status = STALLED if task.stalled_at else RUNNING
+            task.stalled_at = task.evaluations
+            _blend(own[STEP], -1.0, own[ANCHOR], 0.0, own[ANCHOR])
         _blend(x, 1.0, own[ANCHOR], 1.0, own[STEP])

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from odel2o import InputError
+from odel2o.io import run_folder
+from odel2o.io.checkpoint import read_checkpoint, write_checkpoint
+from odel2o.io.run_folder import Run, read_run, write_run
+
+RUN = Run("optimizer", {"seed": 1}, {"p": torch.arange(3.0)}, {"name": "x"}, [{"step": 0}])
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+NESTED = st.recursive(
+    SCALARS,
+    lambda inner: (
+        st.lists(inner) | st.tuples(inner) | st.dictionaries(st.integers() | st.text(), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@given(st.dictionaries(st.text(), SCALARS.filter(lambda x: x not in (float("inf"), -float("inf")))))
+def test_a_run_comes_back_as_it_was_saved(tmp_path_factory, settings):
+    folder = tmp_path_factory.mktemp("run")
+    write_run(folder, Run("optimizer", settings, RUN.tensors))
+    back = read_run(folder)
+    assert back.settings == settings and torch.equal(back.tensors["p"], RUN.tensors["p"])
+
+
+@given(NESTED)
+def test_a_checkpoint_comes_back_as_it_was_saved(tmp_path_factory, state):
+    file = tmp_path_factory.mktemp("state") / "checkpoint"
+    write_checkpoint(file, [state, torch.ones(2)])
+    back, tensor = read_checkpoint(file)
+    assert back == state and tensor.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("run.json", "{", "damaged"),
+        ("run.json", json.dumps({"format": 1}), "no valid 'kind'"),
+        ("run.json", json.dumps({"format": 99}), "newer"),
+        ("tensors.safetensors", "", "checksum"),
+    ],
+)
+def test_a_damaged_or_newer_run_is_refused_by_name(tmp_path, file, content, message):
+    write_run(tmp_path, RUN)
+    (tmp_path / file).write_text(content)
+    with pytest.raises(InputError, match=message):
+        read_run(tmp_path)
+
+
+def test_a_full_disk_keeps_the_old_run(tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    write_run(tmp_path / "run", RUN)
+    monkeypatch.setattr(run_folder, "write_json", full)
+    with pytest.raises(OSError, match="No space"):
+        write_run(tmp_path / "run", Run("other", {}, {}), overwrite=True)
+    assert read_run(tmp_path / "run").kind == "optimizer" and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_folder_of_other_things_is_never_replaced(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(InputError, match="not a run folder"):
+        write_run(tmp_path, RUN, overwrite=True)

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import OptimizeWarning, minimize
+
+import odel2o
+
+CURVATURES = np.geomspace(1, 1e-3, 12)
+X0 = np.ones(12)
+
+
+def value(x, centre=0.0):
+    return CURVATURES @ np.cosh(x - centre)
+
+
+def gradient(x, centre=0.0):
+    return CURVATURES * np.sinh(x - centre)
+
+
+@pytest.fixture(scope="module")
+def model():
+    def family(count, rng):
+        centres, weights = torch.tensor(rng.normal(size=(count, 12)) / 2), torch.tensor(CURVATURES)
+        return odel2o.Objective(lambda x: (x - centres).cosh() @ weights), torch.ones(
+            count, 12
+        ).double()
+
+    return odel2o.train(family, steps=2, tol=1e-6, progress=False)
+
+
+def test_a_full_result_with_fewer_gradients_than_lbfgsb(model):
+    result = minimize(value, X0, args=(0.3,), jac=gradient, method=model, tol=1e-7)
+    assert result.success and result.status == 0 and np.linalg.norm(result.jac) <= 1e-7
+    assert result.x == pytest.approx(0.3, abs=1e-4) and result.fun == value(result.x, 0.3)
+    assert 0 < result.nit < result.njev == result.nfev
+    options = {"gtol": 1e-7, "ftol": 0}
+    assert 2 * result.njev < minimize(value, X0, (0.3,), "L-BFGS-B", gradient, options=options).njev
+
+
+def test_jac_true_and_no_jac(model):
+    paired = minimize(lambda x: (value(x), gradient(x)), X0, jac=True, method=model)
+    assert np.array_equal(paired.x, minimize(value, X0, jac=gradient, method=model).x)
+    assert minimize(value, X0, method=model, tol=1e-5).x == pytest.approx(0, abs=1e-2)
+
+
+def test_callbacks_and_maxiter(model):
+    seen = []
+    result = minimize(
+        value, X0, jac=gradient, method=model, callback=seen.append, options={"maxiter": 2}
+    )
+    assert (result.nit, result.status, result.success, len(seen)) == (2, 1, False, 2)
+    assert np.array_equal(seen[-1], result.x)
+
+    def stop(intermediate_result):
+        assert intermediate_result.fun < value(X0)
+        raise StopIteration
+
+    assert minimize(value, X0, jac=gradient, method=model, callback=stop).status == 99
+
+
+def test_failures_are_reported(model):
+    assert minimize(lambda x: np.nan, X0, jac=gradient, method=model).status == 3
+    assert minimize(value, X0, jac=lambda x: -np.ones(12), method=model).status == 2
+    with pytest.raises(odel2o.InputError, match=r"dimension 12.*dimension 5"):
+        minimize(np.sum, np.ones(5), jac=np.ones_like, method=model)
+    with pytest.raises(odel2o.InputError, match="bounds"):
+        minimize(value, X0, jac=gradient, method=model, bounds=[(0, 1)] * 12)
+    with pytest.warns(OptimizeWarning, match="ftol"):
+        minimize(value, X0, jac=gradient, method=model, options={"ftol": 0})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_torch_optimizer(model, dtype):
+    parts = [torch.ones(shape, dtype=dtype, requires_grad=True) for shape in ((2, 4), (4,))]
+    optimizer = model.torch_optimizer(parts, tol=1e-5)
+
+    def closure():
+        loss = torch.cat([part.flatten() for part in parts]).cosh() @ torch.tensor(CURVATURES).to(
+            dtype
+        )
+        loss.backward()
+        return loss
+
+    loss = optimizer.step(closure)
+    assert isinstance(optimizer, torch.optim.Optimizer) and optimizer.converged
+    assert loss.item() == pytest.approx(CURVATURES.sum()) and parts[1].abs().max() < 1e-2
+    optimizer.step(closure)
+    assert optimizer.evaluations == 1
