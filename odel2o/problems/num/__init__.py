@@ -1,0 +1,1 @@
+"""Network utility maximisation: networks, routing, and the quality of an allocation."""
