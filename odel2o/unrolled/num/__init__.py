@@ -1,0 +1,1 @@
+"""Linearised ADMM for network rates, and the networks that unroll it."""
