@@ -15,7 +15,7 @@ class GradientNorm:
         self.field = field
         self.state: Tensor | None = None
         self.step_end: Tensor | None = None
-        self.at_step_start: np.ndarray | None = None
+        self.at_step_start = np.empty(0)
 
     def excess(self, level: float, t: Tensor, y: Tensor) -> Tensor:
         if torch.is_grad_enabled():
@@ -24,7 +24,7 @@ class GradientNorm:
         if y is not self.state:
             self.state, self.gradient = y, self.field.gradient_at(y)
             self.square = np.einsum("ij,ij->i", self.gradient, self.gradient)
-            if self.at_step_start is None:
+            if not len(self.at_step_start):
                 self.at_step_start = self.gradient.copy()
         return torch.from_numpy(self.square / level**2 - 1)
 

@@ -1,6 +1,5 @@
 """Demands as arrays of matrices, or as tables of source, target and size."""
 
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,13 +39,6 @@ def read_pairs(path: PathLike) -> pd.DataFrame:
 
 def has_header(table: pd.DataFrame) -> bool:
     return any(isinstance(column, str) for column in table.columns)
-
-
-def check_header(table: pd.DataFrame, origin: str) -> None:
-    """One cell of text makes a first row of numbers look like a header, which would lose it."""
-    text = [name for name in table.columns if not re.fullmatch(r"[-+\d.,eE]+", str(name))]
-    if text and 2 * len(text) <= table.shape[1]:
-        raise InputError(f"{origin}: the first row holds {text[0]!r}, not a number")
 
 
 def _place(table: pd.DataFrame, row: Any) -> str:
@@ -120,8 +112,6 @@ def numbers(table: pd.DataFrame, origin: str) -> np.ndarray:
     """NaN marks an empty cell. Text is refused."""
     for column in table.select_dtypes(exclude="number"):
         text = pd.to_numeric(table[column], errors="coerce").isna() & table[column].notna()
-        # Among decimal commas, the reader leaves 3.000 as text: its point may group thousands.
-        text |= table[column].map(lambda cell: isinstance(cell, str) and "." in cell)
         if text.any():
             row = int(text.to_numpy().argmax())
             raise InputError(

@@ -17,13 +17,15 @@ SAMPLE_LINES = 200
 SEPARATORS = ("\t", ";", ",", "|", " ")
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf)|", re.IGNORECASE)
 COMMA_NUMBER = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
+POINT_NUMBER = re.compile(r"[+-]?[\d.]*\.\d+(,\d+)?")
+MISSING = ("n/a", "#n/a", "null", "none", "?", "-")
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def read_table(path: PathLike) -> pd.DataFrame:
     """Columns are named by the header, or numbered from 0. The index is the line in the file.
 
-    The first full row is a header if it has text above a column of numbers.
+    The first full row is a header if it has text above most columns of numbers.
     """
     lines = _content_lines(path)
     separator = max(SEPARATORS, key=lambda choice: _regularity(_cells(lines, choice)))
@@ -31,12 +33,13 @@ def read_table(path: PathLike) -> pd.DataFrame:
     titles = _title_rows(sample)
     numbers, sample = list(lines)[titles:], sample[titles:]
     has_header = _is_header(sample)
+    decimal = _decimal_mark(sample[has_header:], separator, path)
     try:
         frame = pd.read_csv(
             io.StringIO("\n".join(lines[number] for number in numbers)),
             sep=r"\s+" if separator == " " else separator,
             header=0 if has_header else None,
-            decimal=_decimal_mark(sample[has_header:], separator, path),
+            decimal=decimal,
             skipinitialspace=True,
             keep_default_na=False,
             na_values=["", "nan", "NaN"],
@@ -53,6 +56,11 @@ def read_table(path: PathLike) -> pd.DataFrame:
         raise InputError(f"{path} has no rows of data")
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         frame[name] = frame[name].str.strip()
+        if decimal == "," and (pointed := frame[name].str.fullmatch(POINT_NUMBER, na=False)).any():
+            raise InputError(
+                f"{path}, line {pointed.idxmax()}: among decimal commas, the point in "
+                f"{frame[name][pointed].iloc[0]!r} is ambiguous: save the numbers without grouping"
+            )
     return frame.rename(columns=str.strip) if has_header else frame
 
 
@@ -106,9 +114,14 @@ def _title_rows(rows: list[list[str]]) -> int:
 
 
 def _is_header(rows: list[list[str]]) -> bool:
-    return len(rows) > 1 and any(
-        not NUMBER.fullmatch(top) and 2 * sum(bool(NUMBER.fullmatch(c)) for c in rest) > len(rest)
+    """One stray word in a row of numbers is a fault in the data, not a header."""
+    tops = [
+        top
         for top, *rest in zip(*rows, strict=False)
+        if 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in rest) > len(rest) and any(rest)
+    ]
+    return 2 * sum(not NUMBER.fullmatch(top) and top.lower() not in MISSING for top in tops) > len(
+        tops
     )
 
 

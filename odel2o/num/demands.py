@@ -12,7 +12,6 @@ from odel2o.errors import InputError
 from odel2o.io.num_demands import (
     MATRIX_COLUMNS,
     DemandRows,
-    check_header,
     demand_rows,
     find_column,
     has_header,
@@ -66,7 +65,6 @@ def _parse_table(
     named = has_header(table) or not _is_range(table.columns)
     if topology is not None and named and (rows := _named_columns(table, origin, topology)):
         return rows
-    check_header(table, origin)
     stacked = topology is not None and named and table.shape[1] == len(nodes) != flows
     if topology is not None and stacked and not _is_range(topology.indices(table.columns)):
         raise InputError(f"{origin}: stacked matrices must follow the network's order of nodes")

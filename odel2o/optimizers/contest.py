@@ -45,7 +45,7 @@ class Outcome:
         return cls(norms, time.perf_counter() - start, step_multiple)
 
     def reached(self, tol: float) -> np.ndarray:
-        return (self.norms <= tol).any(axis=0)
+        return np.logical_or.reduce(self.norms <= tol)
 
     def evaluations(self, tol: float, limit: int) -> np.ndarray:
         """A task that never reached the tolerance counts as the limit."""

@@ -98,7 +98,7 @@ def oracle_of(tasks: Tasks, like: Tensor) -> Oracle:
 def drive(method: Method, oracle: Oracle, limit: int) -> np.ndarray:
     """Run for at most `limit` evaluations. Returns gradient norms (evaluations, B), which are NaN
     once a task has ended, and infinite where its gradient is not finite."""
-    norms = []
+    norms: list[np.ndarray] = []
     with np.errstate(all="ignore"):
         while len(norms) < limit and np.count_nonzero(active := method.active):
             values, gradients = oracle(method.points, active)

@@ -50,7 +50,7 @@ def _exp(x: float) -> float:
     rest, total = x - whole * LN2_HIGH - whole * LN2_LOW, 0.0
     for index in range(len(EXP_SERIES)):
         total = total * rest + EXP_SERIES[index]
-    return total * _power_of_two(rounded)
+    return total * _power_of_two(rounded)  # type: ignore[call-arg]
 
 
 @overload(sigmoid, jit_options=INLINE, strict=False)

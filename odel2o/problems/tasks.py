@@ -84,7 +84,7 @@ def lanczos_largest(product: Any, like: Tensor, tol: float) -> Tensor:
     previous, coupling = torch.zeros_like(like), like.new_zeros(len(like), 1)
     steps = min(LANCZOS_STEPS, like.shape[1])
     tridiagonal = np.zeros((len(like), steps + 1, steps + 1))
-    estimate = np.zeros(len(like))
+    estimate: np.ndarray = np.zeros(len(like))
     for step in range(steps):
         image = product(vector) - coupling * previous
         diagonal = (image * vector).sum(dim=1, keepdim=True)

@@ -72,11 +72,8 @@ class FixedSteps(Control):
             self.counts = len(step) - 1
         else:  # rounding must not add a sliver of a step
             self.counts = np.ceil(abs(self.span[1] - self.span[0]) / step * (1 - 1e-12) - 1e-9)
-        self.fewest, self.most = (
-            (float(self.counts),) * 2
-            if self.in_step
-            else (np.min(self.counts), np.max(self.counts))
-        )
+        self.fewest = float(self.counts if self.in_step else np.min(self.counts))
+        self.most = float(self.counts if self.in_step else np.max(self.counts))
 
     def begin(self, y: Tensor, slope: Tensor | None, active: np.ndarray) -> None:
         return None

@@ -33,6 +33,8 @@ def test_text_as_people_save_it(tmp_path, text):
         ("1,2\n3,4\n5\n", "line 3, column 2 is empty"),
         ("1,2\n\n3,4\n5,6,7\n", "line 4"),
         ("1,234\t2\n3\t4\n", "decimals or thousands"),
+        ("1;2\n1,5;3.000\n", "line 2.*'3.000' is ambiguous"),
+        ("1,n/a,3\n4,5,6\n7,8,9\n", "line 1, column 2"),
         ("\n\n", "empty"),
     ],
 )
