@@ -15,6 +15,9 @@ from solver_workloads import WORKLOADS
 
 TARGET_ERROR = 1e-4
 LADDER = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-9)
+# Stability sets the flows' steps. Where accuracy does, a decade of rtol would be too coarse.
+ACCURACY_BOUND = ("2-dimensional", "neural-ode")
+FINE_LADDER = np.geomspace(1e-2, 1e-9, 22).tolist()
 SECONDS_OF_REPEATS, TURNS = 1.2, 4
 COMPILE = "--no-compile" not in sys.argv
 
@@ -25,18 +28,21 @@ def timed(run, rtol):
     return time.perf_counter() - start, result
 
 
-def calibrate(run, reference):
-    first_call = None
-    for rtol in LADDER:
+def calibrate(run, reference, ladder):
+    """On the fine ladder two rungs in a row must pass, since errors can cancel by luck."""
+    first_call, passed = None, []
+    for rtol in ladder:
         seconds, result = timed(run, rtol)
         first_call = first_call or seconds
         pairs = zip(result, reference, strict=True)
         error = np.max(
             [np.linalg.norm(a.ravel() - b.ravel()) / np.linalg.norm(b) for a, b in pairs]
         )
-        if error <= TARGET_ERROR:
-            break
-    return {"rtol": rtol, "error": float(error), "seconds": seconds, "first call": first_call}
+        row = {"rtol": rtol, "error": float(error), "seconds": seconds, "first call": first_call}
+        passed = [*passed, row] if error <= TARGET_ERROR else []
+        if len(passed) == 1 + (ladder is FINE_LADDER):
+            return passed[0]
+    return row
 
 
 def run_workload(name):
@@ -45,7 +51,8 @@ def run_workload(name):
     }
     first_call = timed(contenders["odel2o", "dopri5"], LADDER[0])[0]
     reference = contenders["odel2o", "dopri5"](1e-10)
-    rows = {key: calibrate(run, reference) for key, run in contenders.items()}
+    ladder = FINE_LADDER if name in ACCURACY_BOUND else LADDER
+    rows = {key: calibrate(run, reference, ladder) for key, run in contenders.items()}
     # Contenders take turns, so that a drift in the machine's speed meets them all.
     times = {key: [] for key in rows}
     for turn in range(1, TURNS + 1):

@@ -21,5 +21,5 @@ app.add_typer(num.app, name="num")
 def main() -> None:
     try:
         app(prog_name="odel2o")
-    except (Odel2oError, OSError) as error:
-        sys.exit(f"odel2o: {' '.join(str(error).split())}")
+    except (Odel2oError, OSError, MemoryError) as error:
+        sys.exit(f"odel2o: {' '.join(str(error).split()) or 'out of memory'}")

@@ -42,8 +42,12 @@ class FusedFlowField(FlowField, FusedField):
 
     def __init__(self, flow: Flow, tasks: Tasks, scheme: str, oracle: HostOracle) -> None:
         super().__init__(flow, tasks, scheme)
-        self.oracle = oracle
+        self.oracle, self.host_flow = oracle, flow.on_host()
         self.last: tuple[Array, Array] | None = None
+
+    def coefficients(self, t: Any) -> Any:
+        flow = self.flow if isinstance(t, Tensor) else self.host_flow
+        return gains(flow.coefficients(t), self.scheme, flow.step)
 
     def evaluate(self, c: Array, y: Array, active: Array, out: Array) -> Array:
         g = self.oracle.gradient(np.ascontiguousarray(y[:, : y.shape[1] // 2]), active)

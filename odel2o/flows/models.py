@@ -1,5 +1,6 @@
 """Coefficients of the flow x'' + (a/t) x' + beta(t) H x' + gamma(t) g = 0."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -35,6 +36,12 @@ class Flow(ABC):
     def coefficients(self, t: Any) -> Coefficients:
         """At times of any shape. A tensor gives gradients; an array is several times faster."""
 
+    def on_host(self) -> "Flow":
+        """A copy for array times only, with its tensors converted once."""
+        host = copy.copy(self)
+        vars(host).update({name: _like(value, None) for name, value in vars(self).items()})
+        return host
+
 
 class PolynomialFlow(Flow):
     """beta = sum p[i] t^i and gamma = beta / step. `damping` is a; by default, degree + 3."""
@@ -69,6 +76,9 @@ class HessianDampedFlow(Flow):
     ) -> None:
         super().__init__(step, t0)
         self.damping, self.beta, self.gamma = damping, beta, gamma
+
+    def on_host(self) -> Flow:
+        return self
 
     def coefficients(self, t: Any) -> Coefficients:
         if isinstance(t, np.ndarray):

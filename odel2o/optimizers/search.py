@@ -14,6 +14,7 @@ from odel2o.optimizers import engine
 from odel2o.problems.tasks import Tasks, host_array
 
 Oracle = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+MAX_BATCH_NUMBERS = 32 * 10**6  # the search keeps 36 vectors a task
 NOISE = {4: 2e-6, 8: 1e-12}  # of an objective's value, by the bytes of its numbers
 
 
@@ -50,6 +51,11 @@ class Search:
             raise InputError(
                 f"this optimizer was trained for dimension {len(metric.scale)}, "
                 f"but the problem has dimension {dimension}"
+            )
+        if count > 1 and count * dimension > MAX_BATCH_NUMBERS:
+            raise InputError(
+                f"{count} tasks of dimension {dimension} are past the limit of "
+                f"{MAX_BATCH_NUMBERS:,} numbers in a batch: take fewer tasks at a time"
             )
         if not tol >= 0:
             raise InputError(f"the tolerance must not be negative, got {tol}")

@@ -31,7 +31,7 @@ class AdaptiveSteps(Control):
         max_step: float,
     ) -> None:
         super().__init__(t0, t1)
-        self.system, self.order, self.max_step = system, order, float(max_step)
+        self.system, self.order, self.max_step = system, order, min(float(max_step), 1e300)
         rtol, atol = (torch.as_tensor(tol, dtype=system.layout.dtype) for tol in tolerances)
         self.rtol = rtol.to(system.layout.device)
         self.atol = atol.clamp(min=torch.finfo(atol.dtype).tiny).to(system.layout.device)
@@ -69,10 +69,8 @@ class AdaptiveSteps(Control):
     def measure(self, step: Step) -> np.ndarray:
         assert step.error is not None
         if self.host_tolerances is not None:
-            arrays = (
-                np.ascontiguousarray(x.numpy(force=True)) for x in (step.error, step.y0, step.y1)
-            )
-            return kernels.error_norms(*arrays, *self.host_tolerances)
+            error, y0, y1 = _array(step.error), _array(step.y0), _array(step.y1)
+            return kernels.error_norms(error, y0, y1, *self.host_tolerances)
         size = torch.maximum(step.y0.detach().abs(), step.y1.detach().abs())
         scale = torch.addcmul(self.atol, size, self.rtol)
         # size - size is NaN where the state has overflowed.
@@ -99,3 +97,7 @@ class AdaptiveSteps(Control):
 
     def stuck(self, samples: np.ndarray) -> np.ndarray:
         return samples & (self.length <= 4 * EPSILON * np.abs(self.t) + 1e-50)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy())

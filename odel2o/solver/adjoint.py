@@ -15,6 +15,7 @@ from torch import Tensor
 from odel2o.errors import SolveError
 from odel2o.solver.backprop import Backprop
 from odel2o.solver.closure import ClosureGradients, ClosureWatch
+from odel2o.solver.field import Iteration
 from odel2o.solver.step import Interval, Step, Stepper, Tap
 from odel2o.solver.system import System
 
@@ -51,8 +52,9 @@ class StepAdjoint(Backprop):
 
     def begin(self, t: np.ndarray, y: Tensor, active: np.ndarray) -> Pair:
         self.start = y, carry = super().begin(t, y, active)
-        if hasattr(self.system.field, "parameters"):  # scripted modules hide their calls
-            self.closure.note(self.system.field.parameters())
+        self.first_slope = carry
+        if carry is None and not isinstance(self.system.field, Iteration):
+            self.first_slope = self.system(self.system.times(t), y)
         self.closure.note([self.system.shift])
         return y.detach(), None if carry is None else carry.detach()
 
@@ -104,11 +106,13 @@ class StepAdjoint(Backprop):
     def finish(self) -> list[Tensor]:
         if self.start is None or not self.readings:
             return self.readings
+        if self.first_slope is not None:
+            self.closure.note_leaves(self.first_slope, [self.start[0]])
         # A field may flag the solver's own states as needing gradients; they are not parameters.
         kept = [*self.stored, *self.checkpoints.values(), self.readings]
         ours = {id(item) for group in kept if isinstance(group, tuple | list) for item in group}
         tensors = [tensor for tensor in self.closure.seen.values() if id(tensor) not in ours]
-        start, self.start = self.start, None
+        start, self.start, self.first_slope = self.start, None, None
         return list(_Adjoint.apply(self, *start, *tensors))
 
     def backward(self, cotangents: tuple[Tensor | None, ...], gradients: ClosureGradients) -> Pair:

@@ -87,6 +87,7 @@ def solve(
     limit = limit if max_steps is None else max_steps
     run = Integration(system, control, tape, watch, outputs.observers, limit, on_failure == "raise")
     flat = layout.flatten(y0)
+    flat = flat if flat.requires_grad else flat.detach()  # a field may flag its argument
     with np.errstate(all="ignore"):
         if progress:
             with progress_bar("solving", 1.0) as update:

@@ -38,6 +38,17 @@ class ClosureWatch(TorchFunctionMode):
             elif isinstance(value, list | tuple):
                 self.note(value)
 
+    def note_leaves(self, output: Tensor, inputs: Sequence[Tensor]) -> None:
+        """Find in a result's graph what calls did not show, such as a scripted module's weights."""
+        visited = {tensor.grad_fn for tensor in (*inputs, *self.seen.values())} | {None}
+        nodes: list[Any] = [output.grad_fn]
+        while nodes:
+            if (node := nodes.pop()) not in visited:
+                visited.add(node)
+                if hasattr(node, "variable") and not any(node.variable is x for x in inputs):
+                    self.note([node.variable])
+                nodes += [following for following, _ in node.next_functions]
+
 
 class ClosureGradients:
     """Sums partial derivatives over many backward passes."""

@@ -20,6 +20,7 @@ _BERNSTEIN = np.linalg.inv(
 # From five values: the quartic's Bernstein coefficients, their differences, the fourth difference.
 SHAPE_OF_QUARTIC = np.vstack((_BERNSTEIN, np.diff(_BERNSTEIN, axis=0), [1, -4, 6, -4, 1]))
 NARROWEST_WINDOW = 2.0**-10
+RESTART_ULPS = 16
 WHOLE_STEP = np.array([[0.0], [1.0]])
 
 
@@ -49,6 +50,7 @@ class EventWatch:
         self.counts = np.zeros((len(events), system.layout.batch), dtype=np.int64)
         self.armed = self.counts == 0
         self.brackets: list[Bracket] = []
+        self.unmoved = system.active if self.scanned else None
         self.undefined: dict[int, str] = {}
 
     def begin(self, t: np.ndarray, y: Tensor) -> np.ndarray | None:
@@ -69,6 +71,13 @@ class EventWatch:
         before, after = self.values, self._evaluate(interval.end, step.y1, self.numbers)
         if np.count_nonzero(accepted) < len(accepted):
             after = np.where(accepted, after, before)
+        if self.unmoved is not None:
+            before = self._without_rounding(interval, step, self.unmoved & accepted, before, after)
+            self.unmoved = (
+                left
+                if np.count_nonzero(left := self.unmoved & interval.active & ~accepted)
+                else None
+            )
         signs = np.sign(after)
         changed, stopped = signs != self.signs, None
         self.values, self.signs = after, signs
@@ -82,11 +91,32 @@ class EventWatch:
             stopped = ended if stopped is None else stopped | ended
         return stopped
 
+    def _without_rounding(
+        self,
+        interval: Interval,
+        step: Step,
+        first: np.ndarray,
+        before: np.ndarray,
+        after: np.ndarray,
+    ) -> np.ndarray:
+        """A solve that restarts at an event has it at zero only to rounding, on either side."""
+        rounding = RESTART_ULPS * torch.finfo(self.system.layout.dtype).eps
+        fraction = np.fmin(rounding * np.maximum(np.abs(interval.start / interval.h), 1), 1e-3)
+        suspect = (np.abs(before) <= fraction * np.abs(after - before)) & (before != 0) & first
+        if not np.count_nonzero(suspect):
+            return before
+        with torch.no_grad():
+            y = evaluate_polynomial(step.polynomial(), self.system.tensor(fraction))
+        just_after = self._evaluate(interval.start + fraction * interval.h, y, self.numbers)
+        before = np.where(suspect & (just_after * before <= 0) & ~self.at_start, 0.0, before)
+        self.signs = np.sign(before)
+        return before
+
     def _doubtful(self, accepted: np.ndarray) -> np.ndarray:
         doubtful = np.zeros(self.armed.shape, dtype=bool)
         for number in self.scanned:
             scan = self.events[number].scan
-            doubtful[number] = scan(accepted) & accepted if callable(scan) else accepted
+            doubtful[number] = scan(accepted) if callable(scan) else accepted
         return doubtful
 
     def _scan(
@@ -176,7 +206,8 @@ class EventWatch:
                 return self._evaluate(t, y.detach(), numbers)
         values, times = np.zeros(self.counts.shape), self.system.tensor(t)
         for number in numbers:
-            values[number] = self.functions[number](times, y).numpy(force=True)
+            value = self.functions[number](times, y)
+            values[number] = value.numpy(force=value.requires_grad or not value.is_cpu)
         return values
 
     def _note_undefined(self, undefined: np.ndarray, t: np.ndarray) -> None:

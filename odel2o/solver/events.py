@@ -9,7 +9,7 @@ from torch import Tensor
 
 from odel2o.errors import InputError
 from odel2o.solver.state import Layout
-from odel2o.solver.system import UserFunction
+from odel2o.solver.user_function import UserFunction
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Event:
     terminal: stop the sample at its first crossing.
     once: record only the first crossing.
     at_start: fire at t0 if fn is already zero there, or past it in `direction`.
-    scan: look inside each step too. A function may say for which samples (B,) that is worth it;
-        it is called after fn at the step's end, with the mask of samples that took the step.
+    scan: look inside each step too. A function may narrow the mask of the samples that took
+        the step to those where that is worth it; it is called after fn at the step's end.
     locate: find the root. Otherwise the event falls on the end of its step, with no gradient.
     """
 

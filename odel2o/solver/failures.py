@@ -5,6 +5,7 @@ import math
 from odel2o.solver.solution import Status
 
 BLOW_UP_GROWTH = 1e6
+NO_EVENT = "no terminal event ever fires: check the event, or give a finite t1"
 
 
 def diagnose(

@@ -13,12 +13,13 @@ from odel2o.solver.adaptive import AdaptiveSteps
 from odel2o.solver.backprop import Backprop
 from odel2o.solver.control import Control
 from odel2o.solver.detection import EventWatch
-from odel2o.solver.failures import diagnose
+from odel2o.solver.failures import NO_EVENT, diagnose
 from odel2o.solver.solution import Status
 from odel2o.solver.step import Interval, Step, Tap
 from odel2o.solver.system import System
 
 UNDERFLOW_CHECK_STEPS = 8
+FOREVER = 1e25  # steps at rest grow tenfold each time, and float32 ends at 3e38
 
 
 class Observer(Protocol):
@@ -42,6 +43,7 @@ class Integration:
         self.watch, self.observers = watch, observers
         self.max_steps, self.raises = max_steps, raises
         self.adaptive = isinstance(control, AdaptiveSteps)
+        self.never = np.where(np.isinf(control.t1), FOREVER, np.inf) if self.adaptive else np.inf
         batch = system.layout.batch
         self.active = system.active
         self.status, self.accepted, self.rejected, self.parkings = np.zeros((4, batch), np.int64)
@@ -107,6 +109,10 @@ class Integration:
         # Steps can also shrink to nothing while each of them is accepted.
         if self.adaptive and (rejected is not None or interval.index % UNDERFLOW_CHECK_STEPS == 0):
             self._fail(self.control.stuck(self.active), Status.STEP_UNDERFLOW)
+            for sample in (
+                (self.active & (np.abs(self.control.t) > self.never)).nonzero()[0].tolist()
+            ):
+                self._fail_sample(sample, Status.MAX_STEPS, NO_EVENT)
 
     def _recover(self, interval: Interval, errors: np.ndarray) -> bool:
         """Discard an attempt that was not finite, and say whether to try again.
@@ -137,10 +143,8 @@ class Integration:
         self.tape.state_changed()
 
     def _fail_undefined_events(self, watch: EventWatch) -> None:
-        self.active = self.active.copy()
         for sample, message in watch.undefined.items():
-            self.active[sample] = False
-            self._record_failure(sample, Status.NOT_FINITE, message)
+            self._fail_sample(sample, Status.NOT_FINITE, message)
         watch.undefined.clear()
 
     def _fail(self, samples: np.ndarray, status: Status) -> None:
@@ -149,14 +153,15 @@ class Integration:
         for sample in np.flatnonzero(samples).tolist():
             size, first_size = (float(y[sample].detach().abs().max()) for y in (self.y, self.y0))
             t, at_start = float(self.control.t[sample]), self.accepted[sample] == 0
-            self._record_failure(
+            self._fail_sample(
                 sample, *diagnose(status, t, at_start, size, first_size, self.adaptive)
             )
-        self.active = self.active & ~samples
 
-    def _record_failure(self, sample: int, status: Status, message: str) -> None:
+    def _fail_sample(self, sample: int, status: Status, message: str) -> None:
         if self.raises:
             raise SolveError(f"sample {sample}: {message}" if len(self.active) > 1 else message)
+        self.active = self.active.copy()  # past intervals still hold the old mask
+        self.active[sample] = False
         self.status[sample], self.failures[sample] = status, message
         self.end_times[sample] = self.control.t[sample]
         rows = self.system.index(np.array([sample]))

@@ -63,7 +63,7 @@ class RungeKutta:
         self.tableau = tableau
         self.error_order = tableau.error_order
         self.rows, self.error_row = _sparse_rows(tableau)
-        self.compile = compile
+        self.compile = compile and not isinstance(system.field, Iteration)
 
     def start(self, t: np.ndarray, y: Tensor) -> Tensor:
         return self.system(self.system.times(t), y)

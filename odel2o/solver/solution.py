@@ -42,6 +42,11 @@ class Solution:
     make_event_tables: Callable[[], EventTables] = field(repr=False)  # many callers need none
     interpolant: Callable[[Any], Any] | None = field(repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled solution has its results, and no interpolant."""
+        live = {"make_event_tables": None, "interpolant": None}
+        return vars(self) | {"_event_tables": self._event_tables} | live
+
     @cached_property
     def _event_tables(self) -> EventTables:
         return self.make_event_tables()

@@ -1,7 +1,6 @@
 """A user's field as steppers see it: flat, counted, and given times as tensors."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,33 +9,9 @@ from torch import Tensor
 
 from odel2o.solver.field import Iteration
 from odel2o.solver.state import Layout
+from odel2o.solver.user_function import UserFunction
 
 LAYER_ROUNDING = 1e-6  # 30 steps of 0.1 have reached layer 3
-
-
-class UserFunction:
-    """Calls fn(t, y). One that differentiates its own argument gets a graph to do it on."""
-
-    def __init__(self, function: Callable[..., Any], layout: Layout) -> None:
-        self.function = function
-        self.layout = layout
-        self.needs_graph = False
-
-    def __call__(self, t: Tensor, y: Tensor) -> Any:
-        if not self.needs_graph:
-            try:
-                return self.function(t, self.layout.unflatten(y))
-            except RuntimeError as error:
-                if "require grad" not in str(error):
-                    raise
-                self.needs_graph = True
-        with torch.enable_grad():
-            t, y = (x.view_as(x) if _in_graph(x) else x.detach().requires_grad_() for x in (t, y))
-            return self.function(t, self.layout.unflatten(y))
-
-
-def _in_graph(tensor: Tensor) -> bool:
-    return tensor.requires_grad and (tensor.grad_fn is not None or tensor._base is None)
 
 
 class System:

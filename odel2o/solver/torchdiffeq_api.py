@@ -137,8 +137,6 @@ def _integrate(
         slope = layout.flatten(layout.broadcast(func(time[0], restore(y))))
         return slope.split(layout.sizes, dim=1) if layout.is_tuple else slope
 
-    if isinstance(func, torch.nn.Module):
-        field.parameters = func.parameters  # type: ignore[attr-defined]
     settings = _settings(method or "dopri5", options or {}, func, y0, t, event_fn is not None)
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not isinstance(tolerance, int | float):

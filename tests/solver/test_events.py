@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -76,11 +77,12 @@ class TestGradients:
         assert sol.t.item() == pytest.approx(1.2386, abs=1e-4)
         assert derivative(sol.t, c) == pytest.approx(1.506918e-3, rel=1e-5)
 
-    def test_field_and_event_may_call_autograd(self, adjoint):
+    @pytest.mark.parametrize("create_graph", [True, False])
+    def test_field_and_event_may_call_autograd(self, adjoint, create_graph):
         a = number(2.0)
 
         def force(y):
-            return torch.autograd.grad((a * y**2 / 2).sum(), y, create_graph=True)[0]
+            return torch.autograd.grad((a * y**2 / 2).sum(), y, create_graph=create_graph)[0]
 
         events = [Event(lambda t, y: force(y) - 1)]
         y0 = torch.ones(1, dtype=torch.float64)
@@ -129,6 +131,17 @@ def test_a_zero_at_the_start_is_no_crossing(direction, options):
         **options,
     )
     assert sol.t.item() == pytest.approx(2.040816, abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_ball_bounces_by_restarting_at_its_event(dtype):
+    heights = torch.linspace(0.5, 30, 40, dtype=dtype)
+    y, t, ground = (heights, 0 * heights), 0.0, Event(lambda t, y: y[0])
+    for _ in range(4):
+        sol = solve(lambda t, y: (y[1], torch.full_like(t, -9.8)), y, t, 99.0, events=[ground])
+        y, t = (sol.y[0], -sol.y[1] / 2), sol.t
+    torch.testing.assert_close(t, (heights / 4.9).sqrt() * 2.75, rtol=1e-4, atol=0)
+    assert torch.equal(pickle.loads(pickle.dumps(sol)).event_times[:, 0], t)
 
 
 @pytest.mark.parametrize("t1", [60.0, 1e3, 1e6])

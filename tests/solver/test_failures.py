@@ -23,6 +23,12 @@ def test_each_failure_says_what_where_and_what_to_try(field, options, message):
         solve(field, ONE, 0, 2, **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_endless_solve_whose_event_never_fires_stops(dtype):
+    with pytest.raises(SolveError, match="no terminal event"):
+        solve(lambda t, y: 0 * y, ONE.to(dtype), 0, torch.inf, events=[Event(lambda t, y: y - 2)])
+
+
 def test_nan_under_euler_is_a_failure_and_no_event():
     sol = solve(
         lambda t, y: torch.where(t > 0.25, torch.nan, -y),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from odel2o import Event, InputError, solve
+from odel2o.solver import runge_kutta
 
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}
 ADJOINTS = ["backprop", "stored", "checkpoint"]
@@ -61,6 +62,31 @@ def test_computed_and_late_read_closure_tensors(adjoint):
     sol = solve(field, torch.ones(1).double(), 0, 2, method="euler", step=0.25, adjoint=adjoint)
     exact = ((1 - (rate + base) / 4) * (1 - late / 4))[None] ** 4
     assert_same_function(sol.y, exact, (base, rate, late))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("method", ["euler", "rk4"])
+def test_the_adjoint_finds_the_weights_of_a_scripted_module(method):
+    network = torch.jit.script(torch.nn.Linear(2, 2))
+    gradients = [
+        torch.autograd.grad(
+            solve(
+                lambda t, y: network(y), torch.ones(1, 2), 0, 1, method, 0.25, adjoint=adjoint
+            ).y.sum(),
+            network.weight,
+        )
+        for adjoint in ("backprop", "checkpoint")
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_compiled_step_gives_the_same_result(monkeypatch):
+    traced = torch.compile(runge_kutta._stages, backend="eager")  # needs no C++ compiler
+    monkeypatch.setattr(runge_kutta, "_compiled_stages", lambda: traced)
+    a, y0 = number(0.7), number([[1.0, 2.0]])
+    plain, compiled = (solve(lambda t, y: -a * y**2, y0, 0, 1, compile=c) for c in (False, True))
+    assert_same_function(compiled.y, plain.y, (a, y0))
+    assert compiled.stats.evaluations == plain.stats.evaluations
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
