@@ -40,8 +40,10 @@ def baseline(name, cell, seed):
     return np.stack((outcome.evaluations(TOL, LIMIT), outcome.reached(TOL), np.zeros(100)))
 
 
-def row(name, measure, seeds=SEEDS):
-    cells = {cell_name(*cell): np.hstack([measure(cell, seed) for seed in seeds]) for cell in CELLS}
+def row(name, measure, seeds=SEEDS, chosen=CELLS):
+    cells = {
+        cell_name(*cell): np.hstack([measure(cell, seed) for seed in seeds]) for cell in chosen
+    }
     means = {key: float(found[0].mean()) for key, found in cells.items()}
     _, converged, handed_over = np.hstack(list(cells.values()))
     return {"method": name} | means | {
@@ -81,8 +83,6 @@ def ablation():
         "polynomial": {"model": "polynomial"},
         "polynomial, no safeguard": {"model": "polynomial", "safeguard": False},
         "polynomial, tolerance / 100": {"model": "polynomial", "tol": TOL / 100},
-        "spline, continuous time": {"model": "spline", "clock": "continuous"},
-        "spline, semi-implicit": {"model": "spline", "scheme": "semi-implicit"},
         "spline": {"model": "spline"},
         "closed loop, untrained": {"metric": False, "steps": 0},
         "closed loop, gains": {"metric": False},
@@ -99,6 +99,19 @@ def ablation():
     ]
     save_table("optimizer_ablation", rows)
     return rows
+
+
+def spline_variants():
+    variants = {
+        "Euler, discrete time": {},
+        "Euler, continuous time": {"clock": "continuous"},
+        "semi-implicit, discrete time": {"scheme": "semi-implicit"},
+    }
+    rows = [
+        row(name, lambda *key, o=options: learned(*key, model="spline", **o), [0], CELLS[3:])
+        for name, options in variants.items()
+    ]
+    save_table("optimizer_spline_variants", rows)
 
 
 def training_times():
@@ -142,4 +155,5 @@ if __name__ == "__main__":
     draw(default_split(), "optimizer_default")
     scalar_coefficients()
     draw(ablation(), "optimizer_ablation")
+    spline_variants()
     training_times()
