@@ -51,7 +51,9 @@ def read_table(path: PathLike) -> pd.DataFrame:
     if len(frame) != len(numbers) - has_header or not isinstance(frame.index, pd.RangeIndex):
         raise InputError(f"{path} is not a regular table: check its quotes and its header's length")
     frame.index = pd.Index(numbers[has_header:], name="line")
-    frame = frame.dropna(axis="columns", how="all")
+    # An empty column with a name stays: it may be the one that the caller wants.
+    unnamed = [name for name in frame if not has_header or name.startswith("Unnamed: ")]
+    frame = frame.drop(columns=[name for name in unnamed if frame[name].isna().all()])
     if frame.empty:
         raise InputError(f"{path} has no rows of data")
     for name in frame.select_dtypes(exclude=["number", "bool"]):
