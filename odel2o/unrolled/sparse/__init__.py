@@ -1,0 +1,1 @@
+"""Sparse recovery: ISTA and the networks that unroll it, as fields for the solver."""
