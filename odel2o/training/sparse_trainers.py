@@ -1,0 +1,164 @@
+"""The two ways in which sparse-recovery networks learn: phases of Adam, and a direct search."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Tensors = Callable[[], dict[str, Tensor]]
+
+
+@dataclass
+class Phase:
+    """Some steps of a fresh Adam. With a `score`, the phase ends at its best checked parameters."""
+
+    steps: int
+    loss: Callable[[np.random.Generator], Tensor]
+    rates: Sequence[tuple[Tensor, float]] = ()
+    factors: Sequence[Sequence[Tensor]] = ()  # each multiplies its positive parameters together
+    factor_rate: float = 0.04  # for the factors' logarithms
+    begin: Callable[[], None] = field(default=lambda: None)
+    score: Callable[[], float] | None = None
+    check_every: int = 50
+    patience: float = math.inf  # checks without a better score
+    decay: bool = True  # the rates fall linearly to zero
+    clip: float = math.inf
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        scaled = (parameter for group in self.factors for parameter in group)
+        return [parameter for parameter, _ in self.rates] + list(dict.fromkeys(scaled))
+
+
+class PhasedTrainer:
+    """Runs phases in turn. `modules` are all that they change, and `tensors` gives the result."""
+
+    def __init__(self, modules: list[nn.Module], phases: list[Phase], tensors: Tensors) -> None:
+        self.modules, self.phases, self.tensors = nn.ModuleList(modules), phases, tensors
+        self.steps = sum(phase.steps for phase in phases)
+        self.position: dict[str, Any] = {"phase": 0, "step": 0}
+
+    def step(self, index: int, rng: np.random.Generator) -> dict[str, float] | None:
+        at = self.position
+        if at["phase"] == len(self.phases):
+            return None
+        phase = self.phases[at["phase"]]
+        if at["step"] == 0:
+            with torch.no_grad():
+                phase.begin()
+            self._make_optimizer(phase)
+            at |= {"best": None, "score": math.inf, "stale": 0}
+            self._check(phase)
+        loss = phase.loss(rng)
+        self._descend(phase, loss, 1 - at["step"] / phase.steps if phase.decay else 1.0)
+        at["step"] += 1
+        if at["step"] % phase.check_every == 0 or at["step"] == phase.steps:
+            self._check(phase)
+        if at["step"] == phase.steps or at["stale"] >= phase.patience:
+            for parameter, best in zip(phase.parameters, at["best"] or (), strict=False):
+                parameter.detach().copy_(best)
+            self.position = {"phase": at["phase"] + 1, "step": 0}
+        figures = {"phase": at["phase"] + 1, "loss": loss.item()}
+        return figures if at["best"] is None else figures | {"validation": at["score"]}
+
+    def _make_optimizer(self, phase: Phase) -> None:
+        # Adam steps each logarithm from zero, and its exponential is then applied.
+        self.logarithms = [torch.zeros_like(group[0]) for group in phase.factors]
+        self.moved = [parameter for parameter, _ in phase.rates] + self.logarithms
+        by_rate = {phase.factor_rate: list(self.logarithms)}
+        for parameter, rate in phase.rates:
+            by_rate.setdefault(rate, []).append(parameter)
+        groups = [
+            {"params": tensors, "full_rate": rate} for rate, tensors in by_rate.items() if tensors
+        ]
+        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+
+    @torch.no_grad()
+    def _descend(self, phase: Phase, loss: Tensor, share: float) -> None:
+        if not loss.requires_grad:  # every signal met the tolerance at the start
+            return
+        found = torch.autograd.grad(loss, phase.parameters, materialize_grads=True)
+        by_parameter = dict(zip(phase.parameters, found, strict=True))
+        gradients = list(found[: len(phase.rates)])
+        for group in phase.factors:
+            gradients.append(torch.stack([by_parameter[item] * item for item in group]).sum(0))
+        norm = float(nn.utils.get_total_norm(gradients))
+        if not math.isfinite(norm):  # one diverged batch must not spoil the parameters
+            return
+        for tensor, gradient in zip(self.moved, gradients, strict=True):
+            tensor.grad = gradient.contiguous() * min(1.0, phase.clip / max(norm, 1e-30))
+        for options in self.optimizer.param_groups:
+            options["lr"] = options["full_rate"] * share
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for parameter, _ in phase.rates:
+            if parameter.ndim == 0:  # a threshold or a step size
+                parameter.clamp_(min=0)
+        for group, logarithm in zip(phase.factors, self.logarithms, strict=True):
+            for parameter in group:
+                parameter.mul_(logarithm.exp())
+            logarithm.zero_()
+
+    @torch.no_grad()
+    def _check(self, phase: Phase) -> None:
+        if phase.score is None:
+            return
+        score = phase.score()
+        self.position["stale"] += 1
+        if score < self.position["score"]:
+            best = [parameter.detach().clone() for parameter in phase.parameters]
+            self.position |= {"best": best, "score": score, "stale": 0}
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer = self.optimizer.state_dict() if self.position["step"] else None
+        return {"modules": self.modules.state_dict(), "position": self.position, "adam": optimizer}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.modules.load_state_dict(state["modules"])
+        self.position = dict(state["position"])
+        if state["adam"] is not None:
+            self._make_optimizer(self.phases[self.position["phase"]])
+            self.optimizer.load_state_dict(state["adam"])
+
+    def result(self) -> dict[str, Tensor]:
+        return self.tensors()
+
+
+class SearchTrainer:
+    """Tries mirrored random changes to a few positive constants, and keeps each improvement."""
+
+    WIDEST, NARROWEST = 1.0, 0.03  # deviations of the change in a logarithm
+
+    def __init__(
+        self, constants: Tensor, score: Callable[[], float], steps: int, tensors: Tensors
+    ) -> None:
+        self.constants, self.score, self.steps, self.tensors = constants, score, steps, tensors
+        self.best = math.inf
+
+    @torch.no_grad()
+    def step(self, index: int, rng: np.random.Generator) -> dict[str, float]:
+        spread = self.WIDEST * (self.NARROWEST / self.WIDEST) ** (index / self.steps)
+        change = torch.as_tensor(spread * rng.standard_normal(self.constants.shape))
+        kept = self.constants.clone()
+        for sign in (1, -1) if index else (0,):
+            self.constants.copy_(kept * (sign * change).exp().to(kept))
+            if (score := self.score()) < self.best:
+                self.best = score
+                break
+        else:
+            self.constants.copy_(kept)
+        return {"validation": self.best}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"constants": self.constants, "best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.constants.detach().copy_(state["constants"])
+        self.best = state["best"]
+
+    def result(self) -> dict[str, Tensor]:
+        return self.tensors()
