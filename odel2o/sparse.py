@@ -42,6 +42,7 @@ KIND = "sparse"
 NONZEROS_PER_MEASUREMENT = 0.2  # the benchmark's 50 for 250
 
 
+@torch.enable_grad()
 def train(
     dictionary: Any = None,
     out: PathLike | None = None,

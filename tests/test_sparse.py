@@ -118,6 +118,7 @@ def test_the_default_model_copes_with_noise_that_it_was_not_told_of():
 
 def test_one_signal_a_zero_signal_and_tensors(model):
     assert model.solve(D @ X[0]).x.shape == (64,)
+    assert model.solve(D @ X[:1].T).x.shape == (1, 64)
     zero = model.solve(torch.zeros(2, 40), tol=1e-3)
     assert not zero.x.any() and zero.layers.tolist() == [0, 0] and zero.residual.tolist() == [0, 0]
     assert not model.solve(np.zeros((2, 40), np.float32)).x.any()

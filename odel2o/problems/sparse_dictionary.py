@@ -83,6 +83,8 @@ class Dictionary:
     def measurements(self, values: Any) -> Tensor:
         """Checked real measurements, a signal per row."""
         matrix = finite_matrix(values, "measurements")
+        if matrix.shape == (self.rows, 1):  # one signal, saved as a column
+            matrix = matrix.T
         if matrix.shape[1] != self.rows:
             hint = ": transpose them" if matrix.shape[0] == self.rows else ""
             raise InputError(

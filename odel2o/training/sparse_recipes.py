@@ -115,11 +115,13 @@ class Recipe:
         return self.on_validation(partial(losses.depth_to_tolerance, tol=tol), network, 1000)
 
     def curves(self, network: Vamp) -> Phase:
-        """A quarter of each batch has another noise level, so the stated one need not be right."""
+        """A quarter of each batch has another sparsity and SNR, as the stated ones may be off."""
 
         def loss(rng: np.random.Generator) -> Tensor:
             stated = self.source.batch(BATCH * 3 // 4, rng)
-            other = replace(self.source, snr=rng.uniform(10, 50)).batch(BATCH // 4, rng)
+            nonzeros = self.source.nonzeros * rng.uniform(0.1, 1.2)
+            source = replace(self.source, nonzeros=nonzeros, snr=rng.uniform(10, 70))
+            other = source.batch(BATCH // 4, rng)
             return losses.error_along_path(network, stated, other)
 
         score = self.on_validation(losses.error_along_path, network, 500)

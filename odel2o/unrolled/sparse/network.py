@@ -1,5 +1,6 @@
 """What all sparse-recovery networks share: the state's layout and the call to the solver."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -60,6 +61,10 @@ class Network(nn.Module):
     def layer(self, k: int, state: Tensor, b: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def fastest_layer(self) -> Callable[[int, Tensor, Tensor], Tensor]:
+        """`layer`, or its equal for the present device and gradient mode."""
+        return self.layer
+
     def derive(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.contiguous(), persistent=False)
@@ -94,11 +99,11 @@ class Network(nn.Module):
         layers = self.layers if layers is None else layers
         if layers > self.layers and not self.any_depth:
             raise InputError(f"this model has {self.layers} layers, and cannot run {layers}")
-        initial, constants = self.start(b)
+        (initial, constants), layer = self.start(b), self.fastest_layer()
         size = vector_norm(b, dim=1).clamp_min(torch.finfo(b.dtype).tiny)
 
         def residual(state: Tensor) -> Tensor:
-            return vector_norm(self.unpack(state)[1], dim=1) / size
+            return vector_norm(state.narrow(1, self.columns, self.rows), dim=1) / size
 
         def excess(_: Tensor, state: Tensor) -> Tensor:
             assert tol is not None
@@ -108,7 +113,7 @@ class Network(nn.Module):
 
         exit_early = Event(excess, -1, at_start=True, locate=truth is not None, scan=False)
         solution = solve(
-            Iteration(lambda k, state, rows: self.layer(k, state, constants[rows]), subset=True),
+            Iteration(lambda k, state, rows: layer(k, state, constants[rows]), subset=True),
             initial,
             0,
             layers,
@@ -119,7 +124,7 @@ class Network(nn.Module):
             on_failure="status",
         )
         path = self.unpack(solution.ys)[0] if keep_path else None
-        return Trajectory(self.unpack(solution.y)[0], residual(solution.y), solution.t, path)
+        return Trajectory(solution.y[:, : self.columns], residual(solution.y), solution.t, path)
 
 
 def relative_error(x: Tensor, truth: Tensor) -> Tensor:

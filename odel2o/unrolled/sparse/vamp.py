@@ -6,13 +6,18 @@ the estimate's error. The next step starts from a point whose error is uncorrela
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from odel2o.unrolled.sparse import vamp_kernels
 from odel2o.unrolled.sparse.network import Network
-from odel2o.unrolled.sparse.vamp_kernels import MAX_DIVERGENCE, MAX_RESIDUAL_RISE, NOISE_LEVELS
+from odel2o.unrolled.sparse.vamp_kernels import (
+    MAX_DIVERGENCE,
+    MAX_RESIDUAL_RISE,
+    NOISE_LEVELS,
+    fused_layer,
+)
 from odel2o.unrolled.sparse.weights import row_space
 
 # A row for each control point, from an exact estimate to pure noise. The columns are the gate's
@@ -85,9 +90,12 @@ class Vamp(Network):
         floor = torch.finfo(b.dtype).eps ** 2 * power
         return torch.cat([zero, y, zero, y, energy], 1), torch.cat([y, power, floor], 1)
 
+    def fastest_layer(self) -> Callable[[int, Tensor, Tensor], Tensor]:
+        return (
+            fused_layer(self) if self.curves.is_cpu and not torch.is_grad_enabled() else self.layer
+        )
+
     def layer(self, k: int, state: Tensor, constants: Tensor) -> Tensor:
-        if state.device.type == "cpu" and not torch.is_grad_enabled():
-            return vamp_kernels.layer(self, state, constants)
         y, power, floor = constants.split((self.rows, 1, 1), 1)
         answer, point, p, least = state.split(
             (self.columns + self.rows, self.columns, self.rows, 1), 1

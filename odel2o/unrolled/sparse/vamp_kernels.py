@@ -1,5 +1,6 @@
 """`Vamp.layer` fused for the CPU, where no gradient is wanted. A test holds the two equal."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numba
@@ -15,57 +16,74 @@ NOISE_LEVELS = 32
 MAX_DIVERGENCE = 0.5  # above it, the Onsager term would amplify the last layer's error
 MAX_RESIDUAL_RISE = 2.0  # in squared norm; dropping a false entry rightly raises the residual
 _NEGLIGIBLE_LOG_ODDS = -36.0
-_TABLES = ("precisions", "filters", "evidence", "variances", "curves", "atoms", "squares")
+_LEVEL_TABLES = ("precisions", "filters", "evidence", "variances")
+_GATE_TABLES = ("curves", "atoms", "squares")
+_ONE_CORE_ENTRIES = 2**20
+Tables = tuple[ndarray, ...]
 _REORDER = {"reassoc", "contract", "arcp", "nsz", "nnan"}
 
 
-def layer(network: "Vamp", state: Tensor, constants: Tensor) -> Tensor:
-    old, known = state.contiguous().numpy(), constants.contiguous().numpy()
-    filtered = np.empty((len(old), network.rows), old.dtype)
-    variance, new = np.empty(len(old)), np.empty_like(old)
-    precisions, filters, evidence, variances, curves, atoms, squares = (
-        getattr(network, name).detach().numpy() for name in _TABLES
-    )
-    _filter(
-        old, known, network.measured, precisions, filters, evidence, variances, filtered, variance
-    )
-    step = torch.from_numpy(filtered).mm(network.dictionary).numpy()
-    _denoise(old, known, step, filtered, variance, curves, atoms, squares, new)
-    return torch.from_numpy(new)
+def fused_layer(network: "Vamp") -> Callable[[int, Tensor, Tensor], Tensor]:
+    """The layer at the network's present parameters."""
+    levels = tuple(getattr(network, name).numpy() for name in _LEVEL_TABLES)
+    gates = tuple(getattr(network, name).detach().numpy() for name in _GATE_TABLES)
+    dictionary, matrix, measured = network.dictionary, network.dictionary.numpy(), network.measured
+
+    def layer(k: int, state: Tensor, constants: Tensor) -> Tensor:
+        old, known = state.contiguous().numpy(), constants.contiguous().numpy()
+        new = np.empty_like(old)
+        if len(old) == 1 and matrix.size <= _ONE_CORE_ENTRIES:
+            _whole_layer(old[0], known[0], measured, levels, matrix, gates, new[0])
+        else:
+            filtered, variance = np.empty((len(old), len(matrix)), old.dtype), np.empty(len(old))
+            _filter(old, known, measured, levels, filtered, variance)
+            step = torch.from_numpy(filtered).mm(dictionary).numpy()
+            _denoise(old, known, step, filtered, variance, gates, new)
+        return torch.from_numpy(new)
+
+    return layer
 
 
-@numba.njit(cache=True, parallel=True, fastmath=_REORDER, error_model="numpy")
+@numba.njit(cache=True)
+def _whole_layer(
+    state: ndarray,
+    constants: ndarray,
+    measured: int,
+    levels: Tables,
+    dictionary: ndarray,
+    gates: Tables,
+    new: ndarray,
+) -> None:
+    """For one signal, the calls and threads of the batched path cost more than the arithmetic."""
+    filtered, step = (
+        np.empty(len(dictionary), state.dtype),
+        np.zeros(dictionary.shape[1], state.dtype),
+    )
+    variance = _filter_signal(state, constants, measured, levels, filtered)
+    _add_rows(dictionary, filtered, 1, step)
+    _denoise_signal(state, constants, step, filtered, variance, gates, new)
+
+
+@numba.njit(cache=True, parallel=True)
 def _filter(
     state: ndarray,
     constants: ndarray,
     measured: int,
-    precisions: ndarray,
-    filters: ndarray,
-    evidence: ndarray,
-    variances: ndarray,
+    levels: Tables,
     filtered: ndarray,
     variance: ndarray,
 ) -> None:
-    rows = filtered.shape[1]
     for i in numba.prange(len(state)):
-        p, floor = state[i, -rows - 1 : -1], constants[i, -1]
-        variance[i] = _filter_signal(
-            p, floor, measured, precisions, filters, evidence, variances, filtered[i]
-        )
+        variance[i] = _filter_signal(state[i], constants[i], measured, levels, filtered[i])
 
 
 @numba.njit(cache=True, fastmath=_REORDER, error_model="numpy")
 def _filter_signal(
-    p: ndarray,
-    floor: float,
-    measured: int,
-    precisions: ndarray,
-    filters: ndarray,
-    evidence: ndarray,
-    variances: ndarray,
-    filtered: ndarray,
+    state: ndarray, constants: ndarray, measured: int, levels: Tables, filtered: ndarray
 ) -> float:
-    real = p.dtype.type
+    real = state.dtype.type
+    precisions, filters, evidence, variances = levels
+    p, floor = state[-len(filtered) - 1 : -1], constants[-1]
     energies, odds = np.empty((2, NOISE_LEVELS), p.dtype)
     for j in range(len(p)):
         filtered[j] = p[j] * p[j]
@@ -92,30 +110,18 @@ def _filter_signal(
     return variance / total + floor
 
 
-@numba.njit(cache=True, parallel=True, fastmath=_REORDER, error_model="numpy")
+@numba.njit(cache=True, parallel=True)
 def _denoise(
     state: ndarray,
     constants: ndarray,
     step: ndarray,
     filtered: ndarray,
     variance: ndarray,
-    curves: ndarray,
-    atoms: ndarray,
-    squares: ndarray,
+    gates: Tables,
     new: ndarray,
 ) -> None:
     for i in numba.prange(len(state)):
-        _denoise_signal(
-            state[i],
-            constants[i],
-            step[i],
-            filtered[i],
-            variance[i],
-            curves,
-            atoms,
-            squares,
-            new[i],
-        )
+        _denoise_signal(state[i], constants[i], step[i], filtered[i], variance[i], gates, new[i])
 
 
 @numba.njit(cache=True, fastmath=_REORDER, error_model="numpy")
@@ -125,12 +131,11 @@ def _denoise_signal(
     step: ndarray,
     filtered: ndarray,
     variance: float,
-    curves: ndarray,
-    atoms: ndarray,
-    squares: ndarray,
+    gates: Tables,
     new: ndarray,
 ) -> None:
     real = state.dtype.type
+    curves, atoms, squares = gates
     columns, rows = atoms.shape
     half, power = columns + rows, constants[rows]
     point, p = state[half : half + columns], state[half + columns : -1]
@@ -152,7 +157,9 @@ def _denoise_signal(
 
     divergence = min(_curve(curves, 3, q) * slope * height / columns, MAX_DIVERGENCE)
     reach, rate = real(divergence / (1 - divergence)), real(1 / (1 + _curve(curves, 4, q)))
-    _sparse_residual(constants, x, atoms, r)
+    for j in range(rows):
+        r[j] = constants[j]
+    _add_rows(atoms, x, -1, r)
     for j in range(columns):
         new_point[j] = point[j] + rate * (x[j] + reach * (x[j] - point[j] - step[j]) - point[j])
     misfit = real(0)
@@ -178,20 +185,20 @@ def _curve(curves: ndarray, column: int, q: float) -> float:
 
 
 @numba.njit(cache=True, fastmath=_REORDER)
-def _sparse_residual(y: ndarray, x: ndarray, atoms: ndarray, r: ndarray) -> None:
-    """r = y - D x over the nonzeros of x, four atoms to a pass over r."""
-    support, count = np.empty(len(x) + 1, np.int32), 0
-    for j in range(len(x)):
-        support[count] = j
-        count += x[j] != 0
-    for i in range(len(r)):
-        r[i] = y[i]
+def _add_rows(matrix: ndarray, weights: ndarray, sign: int, total: ndarray) -> None:
+    """total += sign weights @ matrix over the nonzero weights, four rows to a pass."""
+    rows, count, factor = np.empty(len(weights) + 1, np.uint32), 0, total.dtype.type(sign)
+    for j in range(len(weights)):
+        rows[count] = j
+        count += weights[j] != 0
     for at in range(0, count - 3, 4):
-        a, b, c, d = support[at], support[at + 1], support[at + 2], support[at + 3]
-        xa, xb, xc, xd = x[a], x[b], x[c], x[d]
-        for i in range(len(r)):
-            r[i] -= xa * atoms[a, i] + xb * atoms[b, i] + xc * atoms[c, i] + xd * atoms[d, i]
-    for a in support[count - count % 4 : count]:
-        xa = x[a]
-        for i in range(len(r)):
-            r[i] -= xa * atoms[a, i]
+        a, b, c, d = rows[at], rows[at + 1], rows[at + 2], rows[at + 3]
+        wa, wb, wc, wd = weights[a], weights[b], weights[c], weights[d]
+        for i in range(len(total)):
+            total[i] += factor * (
+                wa * matrix[a, i] + wb * matrix[b, i] + wc * matrix[c, i] + wd * matrix[d, i]
+            )
+    for a in rows[count - count % 4 : count]:
+        wa = factor * weights[a]
+        for i in range(len(total)):
+            total[i] += wa * matrix[a, i]

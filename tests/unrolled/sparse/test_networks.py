@@ -115,6 +115,7 @@ def test_the_fused_vamp_layer_equals_the_differentiable_one(shape, snr):
     plain = vamp(b, keep_path=True)
     with torch.no_grad():
         fused = vamp(b, keep_path=True)
+        torch.testing.assert_close(vamp(b[:1]).x, plain.x[:1], atol=1e-9, rtol=1e-7)
     torch.testing.assert_close(fused.path, plain.path, atol=1e-9, rtol=1e-7)
     torch.testing.assert_close(fused.residual, plain.residual, atol=1e-9, rtol=1e-7)
 
