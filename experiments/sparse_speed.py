@@ -13,7 +13,7 @@ from itertools import product
 import numba
 import numpy as np
 import torch
-from sklearn.linear_model import Lasso, lasso_path, orthogonal_mp_gram
+from sklearn.linear_model import Lasso, lasso_path, orthogonal_mp, orthogonal_mp_gram
 from sparse_common import RESULTS, fresh_signals, nmse_db, trained
 
 from odel2o import sparse
@@ -31,11 +31,15 @@ def ours(model, dtype, threads, b, tol):
     return model.solve(b.astype(dtype, copy=False), tol=tol).x
 
 
-def omp(d, gram, b, tol):
-    b = b.astype(d.dtype)
+def omp(d, gram, b, setting):
+    b, (tol, use_gram) = b.astype(d.dtype), setting
     norms = (b**2).sum(1)
-    options = {"tol": tol**2 * float(norms.mean()), "norms_squared": norms}
-    return orthogonal_mp_gram(gram, d.T @ b.T, **options).T.reshape(len(b), -1)
+    limit = tol**2 * float(norms.mean())
+    if use_gram:
+        x = orthogonal_mp_gram(gram, d.T @ b.T, tol=limit, norms_squared=norms)
+    else:
+        x = orthogonal_mp(d, b.T, tol=limit)
+    return x.T.reshape(len(b), -1)
 
 
 def lasso(d, gram, b, setting):
@@ -79,8 +83,12 @@ def race(model):
         for dtype, threads in ((np.float32, 2), (np.float64, 2), (np.float32, 1))
     }
     for dtype in ("float32", "float64"):
-        method = partial(omp, d.astype(dtype), gram.astype(dtype))
-        entrants[f"OMP, {dtype}"] = (method, exits, *((100, 1000) if small else (10, 40)))
+        method = partial(omp, d.astype(dtype), np.asfortranarray(gram, dtype))
+        entrants[f"OMP, {dtype}"] = (
+            method,
+            list(product(exits, (True, False))),
+            *((60, 1000) if small else (2, 30)),
+        )
     entrants["Lasso by continuation"] = (
         partial(lasso_continuation, d, gram),
         list(product(penalties, (8, 16), (1e-4, 1e-6))),

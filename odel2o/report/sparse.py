@@ -23,7 +23,8 @@ from odel2o.unrolled.sparse.classic import Fista, Ista
 from odel2o.unrolled.sparse.model import SIGNALS_PER_CHUNK, SparseModel
 from odel2o.unrolled.sparse.network import Network
 
-MAX_SIGNALS = 1_000_000
+MAX_ENTRIES = 2**27  # of the drawn test signals
+SIGNALS_PER_SCORE = 128
 TEST_STREAM = 2**32 + 1  # apart from the generators of training and validation
 TUNING_SIGNALS = 128
 PENALTIES = np.geomspace(1e-3, 2, 16)
@@ -53,8 +54,9 @@ def compare(
     device: torch.device,
     progress: bool,
 ) -> dict[str, Any]:
-    if not 1 <= count <= MAX_SIGNALS:
-        raise InputError(f"the count must be from 1 to {MAX_SIGNALS:,}, got {count}")
+    if not 1 <= count <= (most := MAX_ENTRIES // model.dictionary.columns):
+        raise InputError(f"the count must be from 1 to {most:,} for this dictionary, got {count}")
+    # Making the settings anew checks the SNR and the seed.
     settings, unit = replace(model.settings, snr=snr, seed=seed, tol=None), model.dictionary.unit
     rng = np.random.default_rng([seed, TEST_STREAM])
     source = SignalSource(unit, settings.nonzeros, snr, training_signals)
@@ -73,11 +75,15 @@ def compare(
         others["least squares on the true support"] = partial(_on_true_support, unit)
     methods = {name: _layers_of(network) for name, network in networks.items()} | others
 
-    rows = []
+    rows, weights = [], weights / weights.max()
     with progress_bar("comparing", len(methods), progress) as update:
         for done, (name, method) in enumerate(methods.items()):
-            update(done, name)
-            rows.append({"method": name} | _score(method, test, weights / weights.max()))
+            scored = []
+            for start in range(0, len(x), SIGNALS_PER_SCORE):
+                update(done + start / len(x), name)
+                part = slice(start, start + SIGNALS_PER_SCORE)
+                scored.append(_score(method, Batch(test.x[part], test.b[part]), weights[part]))
+            rows.append({"method": name} | _summary(scored, (test.x * weights).square().sum(1)))
             if name in networks:  # again without the per-layer output, as a user would run it
                 rows[-1] |= _time_alone(networks[name], test.b)
         update(len(methods))
@@ -138,18 +144,22 @@ def _on_true_support(dictionary: Tensor, batch: Batch) -> Tensor:
     return x[:, None]
 
 
-def _score(method: Method, test: Batch, weights: Tensor) -> dict[str, Any]:
-    """Errors in the user's units, which `weights` restore up to one common factor."""
-    errors, found, seconds = [], [], 0.0
-    for x, b, weight in zip(*(part.split(128) for part in (*test, weights)), strict=True):
-        start = time.perf_counter()
-        path = method(Batch(x, b))
-        seconds += time.perf_counter() - start
-        errors.append(((path - x[:, None]) * weight[:, None]).square().sum(2))
-        chosen, support = path != 0, x[:, None] != 0
-        found.append(torch.stack([(chosen & support).sum(2), (chosen & ~support).sum(2)]))
-    error, energy = torch.cat(errors), (test.x * weights).square().sum(1)
-    true, false = torch.cat(found, 1).double().mean(1).tolist()
+def _score(method: Method, batch: Batch, weights: Tensor) -> tuple[Tensor, float]:
+    """Squared errors, true and false positives (3, B, layers), and the seconds taken.
+
+    `weights` restore the user's units, up to one common factor.
+    """
+    start = time.perf_counter()
+    path = method(batch)
+    seconds = time.perf_counter() - start
+    errors = ((path - batch.x[:, None]) * weights[:, None]).square().sum(2)
+    chosen, support = path != 0, batch.x[:, None] != 0
+    return torch.stack([errors, (chosen & support).sum(2), (chosen & ~support).sum(2)]), seconds
+
+
+def _summary(scored: list[tuple[Tensor, float]], energy: Tensor) -> dict[str, Any]:
+    figures, seconds = torch.cat([part for part, _ in scored], 1), sum(spent for _, spent in scored)
+    error, (true, false) = figures[0], figures[1:].mean(1).tolist()
     by_layer, by_signal = _db(error.sum(0) / energy.sum()), _db(error[:, -1] / energy)
     return {
         "nmse_db": float(by_layer[-1]),
