@@ -62,4 +62,4 @@ with figure(RESULTS / "accuracy.png", columns=3, panel=(4.2, 3.8)) as panels:
     labels = ["NMSE (dB)", "true positives a signal", "false positives a signal"]
     for axes, label in zip(panels, labels, strict=True):
         axes.set(xlabel="layer", ylabel=label, xticks=[1, 4, 8, 12, 16])
-    panels[1].legend()
+    panels[0].legend(fontsize=8)
