@@ -10,10 +10,10 @@ TOL, SMALL_STEP = 1e-2, 1 / 16
 x = fresh_signals(5000)
 rows, depths = [], {}
 for name, options in (("ALISTA", {"model": "alista"}), ("VAMP", {})):
-    for goal, extra in (("final error", {}), ("few layers", {"tol": TOL})):
+    for flag, extra in (("", {}), (" --tol", {"tol": TOL})):
         model = trained(seed=0, **options, **extra)
         result = model.solve((x @ model.dictionary.matrix.numpy().T).astype("float32"), tol=TOL)
-        label = f"{name}, trained for {goal}"
+        label = name + flag
         depths[label] = result.layers
         rows.append({"model": label, "layers": result.layers.mean(), "db": nmse_db(result.x, x)})
 columns = [("model", "model", "s"), ("layers", "mean layers", ".2f"), ("db", "NMSE dB", ".1f")]
@@ -42,5 +42,5 @@ with figure(RESULTS / "depth.png", columns=2) as (left, right):
             times, curve, "o" if step == 1 else "-", color=f"C{int(name != 'ISTA')}", label=label
         )
     right.set(xlabel="time", ylabel="NMSE (dB)", title="One field at two step sizes")
-    left.legend(fontsize=8)
+    left.legend(title="trained as", loc="lower right")
     right.legend()

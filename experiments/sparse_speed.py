@@ -51,8 +51,10 @@ def lasso(d, gram, b, setting):
 def lasso_continuation(d, gram, b, setting):
     penalty, stages, tol = setting
     alphas = np.geomspace(1, penalty, stages) / len(d)
-    options = {"alphas": alphas, "precompute": gram, "tol": tol, "check_input": False}
-    return np.stack([lasso_path(d, row, Xy=d.T @ row, **options)[1][:, -1] for row in b])
+    options = {"alphas": alphas, "precompute": gram, "tol": tol, "max_iter": 10**5}
+    return np.stack(
+        [lasso_path(d, row, Xy=d.T @ row, check_input=False, **options)[1][:, -1] for row in b]
+    )
 
 
 def timed(method, b, setting, repeats=1):
@@ -71,7 +73,7 @@ def race(model):
     tuning, x = (
         fresh_signals(2000 if small else 500, d.shape[1], density, seed) for seed in (2, 3)
     )
-    exits, penalties = (2e-3, 1.4e-3, 1e-3, 7e-4), (6e-4, 4e-4)
+    exits, penalties = (2e-3, 1.4e-3, 1e-3, 7e-4), (4e-4,)
     # A method, its settings, and the number of signals for tuning and for timing.
     entrants = {
         f"odel2o, {np.dtype(dtype)}, {threads} thread{'s' * (threads > 1)}": (
@@ -91,11 +93,11 @@ def race(model):
         )
     entrants["Lasso by continuation"] = (
         partial(lasso_continuation, d, gram),
-        list(product(penalties, (8, 16), (1e-4, 1e-6))),
-        *((10, 200) if small else (1, 8)),
+        list(product(penalties, (8, 16, 32), (1e-6, 1e-7, 1e-8))),
+        *((50, 500) if small else (2, 12)),
     )
     if small:  # without continuation, the large dictionary takes many seconds a signal
-        entrants["Lasso"] = (partial(lasso, d, gram), list(product(penalties, (1e-4, 1e-6))), 4, 30)
+        entrants["Lasso"] = (partial(lasso, d, gram), list(product(penalties, (1e-6, 1e-7))), 4, 30)
 
     rows, b = [], x @ d.T
     for name, (method, settings, tuned_on, count) in entrants.items():

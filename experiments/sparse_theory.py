@@ -79,7 +79,7 @@ with figure(RESULTS / "theory.png", columns=3, panel=(4.2, 3.6)) as (left, middl
     ):
         middle.semilogy(range(1, len(steps[name]) + 1), steps[name], ".-", color=color, label=label)
         middle.axhline(limits[name], color=color, linestyle="--")
-    middle.set_title("ALISTA's step sizes, and their bounds (dashed)")
+    middle.set(title="ALISTA's step sizes, and their bounds (dashed)", ylim=(0.3, 50))
     right.semilogy(layers, bounds, "--", label="bound")
     right.semilogy(layers, errors, marker=".", label="largest error of 5,000")
     right.set_title(f"Error bound, 48 x 64, coherence {mu:.3f}")
