@@ -93,8 +93,18 @@ def train(
     data = {"dictionary": _describe(dictionary, atoms.matrix)}
     if own is not None:
         data["signals"] = _describe(signals, own)
-    flags = {"overwrite": overwrite, "resume": resume, "progress": progress}
-    return model_from_run(train_run(trainer, KIND, asdict(settings), data, out, **flags))
+    run = train_run(
+        trainer,
+        KIND,
+        asdict(settings),
+        data,
+        out,
+        fixed={"dictionary": atoms.matrix},
+        overwrite=overwrite,
+        resume=resume,
+        progress=progress,
+    )
+    return model_from_run(run)
 
 
 def solve(

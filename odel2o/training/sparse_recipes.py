@@ -40,14 +40,10 @@ def make_trainer(settings: Settings, dictionary: Dictionary, source: SignalSourc
     """The trainer of a new network, in the dtype and on the device of the source's dictionary."""
     network = settings.network(dictionary.unit).to(source.dictionary)
     recipe = Recipe(settings, source)
-
-    def tensors() -> dict[str, Tensor]:
-        return {"dictionary": dictionary.matrix, **network.state_dict()}
-
     if isinstance(network, Ista):
-        return SearchTrainer(network.penalty, recipe.goal(network), recipe.steps(12), tensors)
+        return SearchTrainer(network, network.penalty, recipe.goal(network), recipe.steps(12))
     if isinstance(network, HyperLista):
-        return SearchTrainer(network.constants, recipe.goal(network), recipe.steps(80), tensors)
+        return SearchTrainer(network, network.constants, recipe.goal(network), recipe.steps(80))
     modules: list[nn.Module] = [network]
     if isinstance(network, Vamp):
         phases = [recipe.curves(network)]
@@ -61,7 +57,7 @@ def make_trainer(settings: Settings, dictionary: Dictionary, source: SignalSourc
         phases = recipe.layers(network)
     if settings.tol is not None:
         phases.append(recipe.shorten(network, settings.tol))
-    return PhasedTrainer(modules, phases, tensors)
+    return PhasedTrainer(modules, phases)
 
 
 def _factors(network: Network, layers: int | None = None) -> list[list[Tensor]]:

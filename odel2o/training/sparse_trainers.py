@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-Tensors = Callable[[], dict[str, Tensor]]
-
 
 @dataclass
 class Phase:
@@ -35,10 +33,10 @@ class Phase:
 
 
 class PhasedTrainer:
-    """Runs phases in turn. `modules` are all that they change, and `tensors` gives the result."""
+    """Runs phases in turn. `modules` are the network to train, then any that only help."""
 
-    def __init__(self, modules: list[nn.Module], phases: list[Phase], tensors: Tensors) -> None:
-        self.modules, self.phases, self.tensors = nn.ModuleList(modules), phases, tensors
+    def __init__(self, modules: list[nn.Module], phases: list[Phase]) -> None:
+        self.modules, self.phases = nn.ModuleList(modules), phases
         self.steps = sum(phase.steps for phase in phases)
         self.position: dict[str, Any] = {"phase": 0, "step": 0}
 
@@ -125,7 +123,7 @@ class PhasedTrainer:
             self.optimizer.load_state_dict(state["adam"])
 
     def result(self) -> dict[str, Tensor]:
-        return self.tensors()
+        return self.modules[0].state_dict()
 
 
 class SearchTrainer:
@@ -134,9 +132,9 @@ class SearchTrainer:
     WIDEST, NARROWEST = 1.0, 0.03  # deviations of the change in a logarithm
 
     def __init__(
-        self, constants: Tensor, score: Callable[[], float], steps: int, tensors: Tensors
+        self, network: nn.Module, constants: Tensor, score: Callable[[], float], steps: int
     ) -> None:
-        self.constants, self.score, self.steps, self.tensors = constants, score, steps, tensors
+        self.network, self.constants, self.score, self.steps = network, constants, score, steps
         self.best = math.inf
 
     @torch.no_grad()
@@ -161,4 +159,4 @@ class SearchTrainer:
         self.best = state["best"]
 
     def result(self) -> dict[str, Tensor]:
-        return self.tensors()
+        return self.network.state_dict()
