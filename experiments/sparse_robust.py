@@ -51,4 +51,4 @@ with figure(RESULTS / "robust.png") as axes:
     for name in METHODS:
         axes.plot(SIGMAS, [row[name] for row in rows], marker=".", label=name)
     axes.set(xlabel="deviation of the perturbation", ylabel="NMSE (dB)")
-    axes.legend(loc="upper right")
+    axes.legend(loc=(0.6, 0.2))
