@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from odel2o.cli import num, optimizer
+from odel2o.cli import num, optimizer, sparse
 from odel2o.errors import Odel2oError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(optimizer.app)
+app.add_typer(sparse.app, name="sparse")
 app.add_typer(num.app, name="num")
 
 

@@ -102,5 +102,5 @@ def _draw_stability(
         "--",
         label="stability bound, worst test task",
     )
-    axes.set(xlabel="t", ylim=(0, None), title="Hessian damping against its bound")
+    axes.set(xlabel="t", yscale="log", title="Hessian damping against its bound")
     axes.legend()
