@@ -32,6 +32,7 @@ class FlowField:
         inputs = torch.stack((v - x, self.tasks.gradient(x)), dim=1)
         return torch.bmm(self.coefficients(t).view(-1, 2, 2), inputs).flatten(1)
 
+    @torch.no_grad()
     def gradient_at(self, y: Tensor) -> Array:
         """The gradient at a state, on the host."""
         return host_array(self.tasks.gradient(y.chunk(2, dim=1)[0]))
@@ -68,10 +69,11 @@ class FusedFlowField(FlowField, FusedField):
         width = memo.shape[1]
         of_gradient = _unmix(c, y, memo, cotangent, c_cotangent, y_cotangent)
         x = np.ascontiguousarray(y[:, :width])
-        y_cotangent[:, :width] += self.oracle.hessian_product(x, of_gradient, active)
+        of_x = y_cotangent[:, :width]
+        np.add(of_x, self.oracle.hessian_product(x, of_gradient, active), out=of_x)
 
     def gradient_at(self, y: Tensor) -> Array:
-        state = y.numpy()
+        state = y.numpy(force=y.requires_grad)
         # A step's end is its last stage, whose gradient is at hand. That array is still alive, so
         # no other can have its address.
         if self.last is not None and np.may_share_memory(state, self.last[0]):

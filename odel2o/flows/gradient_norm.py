@@ -22,17 +22,17 @@ class GradientNorm:
             gradient = self.field.tasks.gradient(y.chunk(2, dim=1)[0])
             return (gradient / level).square().sum(dim=1) - 1
         if y is not self.state:
-            self.state, self.gradient = y, self.field.gradient_at(y)
-            self.square = np.einsum("ij,ij->i", self.gradient, self.gradient)
+            found = self.field.gradient_at(y)
+            self.state, self.square = y, np.einsum("ij,ij->i", found, found)
             if not len(self.at_step_start):
-                self.at_step_start = self.gradient.copy()
+                self.at_step_start = found.copy()
         return torch.from_numpy(self.square / level**2 - 1)
 
-    def may_dip_to(self, level: float, accepted: np.ndarray) -> np.ndarray:
-        """Whether |g| may have come down to the level inside the step that just ended."""
-        if self.step_end is not self.state:
-            self.step_end = self.state
-            self.clearance = _clearance(self.at_step_start, self.gradient, accepted)
+    def may_reach(self, level: float, y: Tensor, accepted: np.ndarray) -> np.ndarray:
+        """Whether |g| may have come down to the level in the step that ends at y."""
+        if y is not self.step_end:
+            self.step_end = y
+            self.clearance = _clearance(self.at_step_start, self.field.gradient_at(y), accepted)
         return self.clearance <= level
 
 

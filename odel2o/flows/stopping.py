@@ -91,8 +91,8 @@ def solve_flow(
             terminal=level == min(levels),
             once=True,
             at_start=True,
-            # A scheme has no iterates inside a step.
-            scan=False if scheme else partial(norm.may_dip_to, level),
+            scan=scheme is None,  # a scheme has no iterates inside a step
+            near=partial(norm.may_reach, level),
         )
         for level in levels
     ]

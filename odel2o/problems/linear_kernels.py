@@ -194,12 +194,11 @@ def evaluate(
     x: Array,
     direction: Array,
     active: Array,
-    out: Array,
     values: Array,
-) -> None:
+) -> Array:
     """A chunk is (task, first row, last row, the task's rows, entries). Idle tasks give zeros.
 
-    `direction` is x itself unless a Hessian product is wanted.
+    `direction` is x itself unless a Hessian product is wanted. Values are added to `values`.
     """
     jobs, count, work = np.empty_like(chunks), 0, 0
     for index in range(len(chunks)):
@@ -219,8 +218,9 @@ def evaluate(
                 mode, power, dense, starts, columns, entries, labels,
                 first, last, x[task], direction[task], sums[job],
             )  # fmt: skip
+    out = np.empty_like(x)
     for task in range(len(x)):
-        decay, values[task] = l2 if active[task] else 0.0, 0.0
+        decay = l2 if active[task] else 0.0
         for column in range(x.shape[1]):
             out[task, column] = decay * direction[task, column] if decay else 0.0
         if decay and mode == VALUE_AND_GRADIENT:
@@ -228,6 +228,8 @@ def evaluate(
                 values[task] += decay / 2 * x[task, column] ** 2
     for job in range(count):
         task, share = jobs[job, 0], 1 / jobs[job, 3]
-        values[task] += share * totals[job]
+        if mode == VALUE_AND_GRADIENT:
+            values[task] += share * totals[job]
         for column in range(x.shape[1]):
             out[task, column] += share * sums[job, column]
+    return out

@@ -11,6 +11,7 @@ from odel2o.problems import linear_kernels as kernels
 
 ENTRIES_PER_CHUNK = 6000
 MAX_CHUNKS_PER_TASK = 16
+NO_VALUES = np.empty(0)
 DENSE_SPEED_UP = 4  # a dense entry costs about a quarter of a sparse one
 
 
@@ -39,23 +40,23 @@ class KernelOracle:
         table = np.array(chunks, dtype=np.int64)
         self.data = (power, l2, dense, starts, columns, entries, labels, table)
 
-    def _run(self, mode: int, x: np.ndarray, direction: np.ndarray, active: np.ndarray) -> Any:
-        out, values = np.empty(x.shape), np.empty(len(x))
-        kernels.evaluate(mode, *self.data, x, direction, active, out, values)
-        return values, out
-
     def gradient(self, x: np.ndarray, active: np.ndarray) -> np.ndarray:
-        return self._run(kernels.GRADIENT, x, x, active)[1]
+        return kernels.evaluate(kernels.GRADIENT, *self.data, x, x, active, NO_VALUES)
 
     def value_and_gradient(
         self, x: np.ndarray, active: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self._run(kernels.VALUE_AND_GRADIENT, x, x, active)
+        values = np.zeros(len(x))
+        return values, kernels.evaluate(
+            kernels.VALUE_AND_GRADIENT, *self.data, x, x, active, values
+        )
 
     def hessian_product(
         self, x: np.ndarray, direction: np.ndarray, active: np.ndarray
     ) -> np.ndarray:
-        return self._run(kernels.HESSIAN_PRODUCT, x, direction, active)[1]
+        return kernels.evaluate(
+            kernels.HESSIAN_PRODUCT, *self.data, x, direction, active, NO_VALUES
+        )
 
 
 class TorchRows:

@@ -44,13 +44,19 @@ class EventWatch:
         ]
         self.numbers = range(len(events))
         self.direction = np.array([[event.direction] for event in events], dtype=np.float64)
-        flags = [[[e.terminal], [not (e.terminal or e.once)], [e.at_start]] for e in events]
-        self.terminal, self.repeats, self.at_start = np.array(flags, dtype=bool).swapaxes(0, 1)
-        self.scanned = [n for n, event in enumerate(events) if event.scan and event.locate]
+        flags = [
+            [[e.terminal], [not (e.terminal or e.once)], [e.at_start], [e.scan and e.locate]]
+            for e in events
+        ]
+        self.terminal, self.repeats, self.at_start, self.scanned = np.array(
+            flags, dtype=bool
+        ).swapaxes(0, 1)
+        self.scans = any(event.scan and event.locate for event in events)
+        self.screened, self.stale = all(event.near is not None for event in events), False
         self.counts = np.zeros((len(events), system.layout.batch), dtype=np.int64)
         self.armed = self.counts == 0
         self.brackets: list[Bracket] = []
-        self.unmoved = system.active if self.scanned else None
+        self.unmoved = system.active if self.scans else None
         self.undefined: dict[int, str] = {}
 
     def begin(self, t: np.ndarray, y: Tensor) -> np.ndarray | None:
@@ -68,21 +74,29 @@ class EventWatch:
 
     def observe(self, interval: Interval, step: Step, accepted: np.ndarray) -> np.ndarray | None:
         """Return the samples that a terminal event stops in this step, if any."""
+        first = None
+        if self.unmoved is not None:
+            first, left = self.unmoved & accepted, self.unmoved & interval.active & ~accepted
+            self.unmoved = left if np.count_nonzero(left) else None
+        near = None
+        if self.screened:
+            near = np.array([event.near(step.y1, accepted) for event in self.events]) & self.armed  # type: ignore[misc]
+            if not np.count_nonzero(near):
+                self.stale = True
+                return None
+            if self.stale:
+                self.values = self._evaluate(interval.start, step.y0, self.numbers)
+                self.signs, self.stale = np.sign(self.values), False
         before, after = self.values, self._evaluate(interval.end, step.y1, self.numbers)
         if np.count_nonzero(accepted) < len(accepted):
             after = np.where(accepted, after, before)
-        if self.unmoved is not None:
-            before = self._without_rounding(interval, step, self.unmoved & accepted, before, after)
-            self.unmoved = (
-                left
-                if np.count_nonzero(left := self.unmoved & interval.active & ~accepted)
-                else None
-            )
+        if first is not None:
+            before = self._without_rounding(interval, step, first, before, after)
         signs = np.sign(after)
         changed, stopped = signs != self.signs, None
         self.values, self.signs = after, signs
-        if self.scanned:
-            doubtful = self._doubtful(accepted) & self.armed
+        if self.scans:
+            doubtful = (self.armed & accepted if near is None else near) & self.scanned
             if np.count_nonzero(doubtful):
                 stopped = self._scan(interval, step, doubtful, before, after)
                 changed &= ~doubtful
@@ -111,13 +125,6 @@ class EventWatch:
         before = np.where(suspect & (just_after * before <= 0) & ~self.at_start, 0.0, before)
         self.signs = np.sign(before)
         return before
-
-    def _doubtful(self, accepted: np.ndarray) -> np.ndarray:
-        doubtful = np.zeros(self.armed.shape, dtype=bool)
-        for number in self.scanned:
-            scan = self.events[number].scan
-            doubtful[number] = scan(accepted) if callable(scan) else accepted
-        return doubtful
 
     def _scan(
         self, interval: Interval, step: Step, wanted: np.ndarray, left: np.ndarray, end: np.ndarray

@@ -20,9 +20,11 @@ class Event:
     terminal: stop the sample at its first crossing.
     once: record only the first crossing.
     at_start: fire at t0 if fn is already zero there, or past it in `direction`.
-    scan: look inside each step too. A function may narrow the mask of the samples that took
-        the step to those where that is worth it; it is called after fn at the step's end.
+    scan: look inside each step too.
     locate: find the root. Otherwise the event falls on the end of its step, with no gradient.
+    near: a quick screen. Given the flat state at a step's end and the mask of the samples that
+        took it, it narrows that mask to those that may have crossed. If all events have one,
+        steps that pass it cost no call of fn.
     """
 
     fn: Callable[[Tensor, Any], Tensor]
@@ -31,8 +33,9 @@ class Event:
     _: KW_ONLY
     once: bool = False
     at_start: bool = False
-    scan: bool | Callable[[np.ndarray], np.ndarray] = True
+    scan: bool = True
     locate: bool = True
+    near: Callable[[Tensor, np.ndarray], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         if self.direction not in (-1, 0, 1):

@@ -50,6 +50,7 @@ class FusedRungeKutta(RungeKutta):
     def __init__(self, system: System, tableau: Tableau) -> None:
         super().__init__(system, tableau)
         self.field: FusedField = system.field
+        self.nodes = tableau.nodes[1:]
         self.weights = list(tableau.a[1:])
         self.transposed_weights = list(np.ascontiguousarray(tableau.a[1:].T))
         self.zero = np.zeros((system.layout.batch, *system.layout.sizes))
@@ -57,7 +58,7 @@ class FusedRungeKutta(RungeKutta):
     def attempt(self, interval: Interval, y: Tensor, carry: Tensor | None) -> Step:
         assert carry is not None
         system, tableau, h = self.system, self.tableau, interval.h
-        times = interval.at(tableau.nodes[1:])
+        times = interval.at(self.nodes)
         coefficients = self.field.coefficients(times)
         y0 = np.ascontiguousarray(y.numpy())
         states = np.empty((len(self.weights), *y0.shape), y0.dtype)
