@@ -1,0 +1,112 @@
+"""odel2o mri train | reconstruct | compare."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from odel2o.cli.options import (
+    AsJson,
+    Device,
+    OutFile,
+    OutFolder,
+    Overwrite,
+    Resume,
+    RunFolder,
+    Seed,
+)
+
+app = typer.Typer(help="Reconstruct MR images from undersampled k-space.", no_args_is_help=True)
+
+Key = Annotated[str | None, Option(help="The variable to read in .mat and .npz files.")]
+FORMATS = ".npy, .npz, .mat, PNG, NIfTI or fastMRI .h5"
+
+
+@app.command()
+def train(
+    out: OutFolder,
+    images: Annotated[
+        list[Path] | None,
+        Argument(help=f"Files or folders of {FORMATS}. With none, generated phantoms."),
+    ] = None,
+    mask: Annotated[
+        str, Option(help="radial, cartesian, variable-density, or a file with a centred mask.")
+    ] = "radial",
+    rate: Annotated[float | None, Option(help="The fraction that a pattern samples: 0.2.")] = None,
+    model: Annotated[str, Option(help="adaptive, or admm-net as published.")] = "adaptive",
+    stages: Annotated[int | None, Option(help="16 for adaptive, 17 for admm-net.")] = None,
+    optimizer: Annotated[
+        str | None, Option(help="soap or adam for adaptive; adam or lbfgs for admm-net.")
+    ] = None,
+    steps: Annotated[
+        int | None, Option(help="4000 for adaptive, 1500 for admm-net, 100 for lbfgs.")
+    ] = None,
+    noise: Annotated[float, Option(help="A k-space sample's deviation over the image's peak.")] = 0,
+    complex_images: Annotated[
+        bool, Option("--complex", help="Give real images a phase, to train for scanner data.")
+    ] = False,
+    augment: Annotated[bool, Option(help="Flip, shrink and vary the contrast.")] = True,
+    validation: Annotated[
+        Path | None, Option(help="Validation images, in place of the last tenth.")
+    ] = None,
+    size: Annotated[
+        tuple[int, int] | None, Option(metavar="H W", help="Crop or pad the images to this.")
+    ] = None,
+    key: Key = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+) -> None:
+    """Train a network for one sampling mask on fully sampled images."""
+    arguments: dict[str, Any] = locals() | {"images": images or None}
+    from odel2o import mri
+
+    mri.train(**arguments)
+    print(f"Saved {out}. To see it beside the baselines: odel2o mri compare {out}")
+
+
+@app.command()
+def reconstruct(
+    run: RunFolder,
+    kspace: Annotated[Path, Argument(help="Centred k-space, zero where it was not measured.")],
+    out: OutFile,
+    mask: Annotated[
+        str | None,
+        Option(
+            help="For k-space that the trained mask did not sample: a mask file, 'data' for all "
+            "samples that are not zero, or 'trained' to undersample it."
+        ),
+    ] = None,
+    key: Key = None,
+    device: Device = "cpu",
+) -> None:
+    """Turn undersampled k-space into images, in its own units."""
+    from odel2o import mri
+
+    images = mri.reconstruct(run, kspace, out, mask=mask, key=key, device=device, progress=True)
+    print(f"Saved {out}: {images.dtype} images of shape {images.shape}")
+
+
+@app.command()
+def compare(
+    run: RunFolder,
+    data: Annotated[
+        Path | None, Option(help="Fully sampled images, in place of the validation images.")
+    ] = None,
+    key: Key = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+) -> None:
+    """Show a run beside zero-filling, TV and classical ADMM."""
+    from odel2o import mri
+    from odel2o.io.files import to_json
+    from odel2o.report.mri_figures import print_comparison
+
+    result = mri.compare(run, data, key=key, seed=seed, device=device)
+    if as_json:
+        print(to_json(result))
+    else:
+        print_comparison(result)

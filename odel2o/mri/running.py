@@ -1,0 +1,73 @@
+"""Open an MRI run and reconstruct with it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from odel2o.errors import InputError
+from odel2o.io import mri_files
+from odel2o.io.files import PathLike, write_npy
+from odel2o.io.run_folder import Run, read_run
+from odel2o.mri.inputs import as_array, is_path, mask_values
+from odel2o.problems.devices import usable_device
+from odel2o.problems.mri_kspace import MASK_WORDS
+from odel2o.unrolled.mri.adaptive import AdaptiveAdmmNet
+from odel2o.unrolled.mri.admm_net import AdmmNet, FilterAdmm
+from odel2o.unrolled.mri.model import MriModel
+
+
+def build_network(settings: dict[str, Any]) -> FilterAdmm:
+    if settings["model"] == "admm-net":
+        return AdmmNet(settings["stages"])
+    if settings["model"] == "adaptive":
+        return AdaptiveAdmmNet(settings["stages"], settings["channels"], settings["seed"])
+    raise InputError(f"the run holds an unknown model, {settings['model']!r}: upgrade odel2o")
+
+
+def model_from_run(run: Run) -> MriModel:
+    weights = dict(run.tensors)
+    try:
+        network, mask = build_network(run.settings), weights.pop("mask")
+        network.load_state_dict(weights)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise InputError("the run is damaged: its settings do not fit its tensors") from error
+    return MriModel(network, mask.cpu().numpy(), run.settings)
+
+
+def open_model(run: PathLike | MriModel, device: str | torch.device | None) -> MriModel:
+    model = run if isinstance(run, MriModel) else model_from_run(read_run(run, "mri"))
+    if device is not None:
+        model.network.to(usable_device(device))
+    return model
+
+
+def reconstruct(
+    run: PathLike | MriModel,
+    kspace: Any,
+    out: PathLike | None = None,
+    *,
+    mask: Any = None,
+    key: str | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = False,
+) -> Any:
+    """Reconstruct centred k-space, an array or a file, in its own units. `out` is a .npy file.
+
+    The k-space must be sampled by the trained mask, unless `mask` says which samples to use: an
+    array or file, "trained" (to undersample full k-space) or "data" (all that are not zero).
+    """
+    if out is not None and not mri_files.has_suffix(out, ".npy"):
+        raise InputError(f"the images are written as a NumPy file: name {out} with .npy")
+    sources = [Path(item).resolve() for item in (kspace, mask) if is_path(item)]
+    if out is not None and Path(out).resolve() in sources:
+        raise InputError(f"writing {out} would destroy an input: choose another name")
+    model = open_model(run, device)
+    if is_path(kspace):
+        kspace = mri_files.read_slices(kspace, key, model.mask.shape)
+    if mask is not None and not (isinstance(mask, str) and mask in MASK_WORDS):
+        mask = mask_values(mask, MASK_WORDS)
+    images = model(kspace, mask, progress=progress)
+    if out is not None:
+        write_npy(out, as_array(images))
+    return images

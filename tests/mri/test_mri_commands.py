@@ -1,0 +1,148 @@
+import json
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import odel2o
+from odel2o import InputError, mri
+from odel2o.cli.mri import app
+
+SHAPE = (31, 36)
+MASK = mri.make_mask("radial", SHAPE, 0.35)
+TRUTH = mri.phantoms(3, SHAPE, seed=5)
+FULL = mri.to_kspace(torch.from_numpy(TRUTH).double()).numpy()
+KSPACE = FULL * MASK
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def error(images, truth=TRUTH):
+    return np.linalg.norm(images - truth) / np.linalg.norm(truth)
+
+
+def zero_filled(kspace):
+    shifted = np.fft.ifftshift(kspace, (1, 2))
+    return np.fft.fftshift(np.fft.ifft2(shifted, norm="ortho"), (1, 2))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mri")
+    np.save(folder / "images.npy", mri.phantoms(10, SHAPE))
+    np.save(folder / "mask.npy", MASK)
+    files = folder / "images.npy", "--mask", folder / "mask.npy", "--out", folder / "run"
+    command("train", *files, "--stages", 5, "--steps", 40)
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return odel2o.load(run)
+
+
+def test_reconstruct_beats_zero_filling_from_numpy_and_fastmri_files(run, model, tmp_path):
+    np.save(tmp_path / "k.npy", KSPACE)
+    with h5py.File(tmp_path / "k.h5", "w") as file:
+        file["kspace"] = KSPACE
+    for name in "k.npy", "k.h5":
+        command("reconstruct", run, tmp_path / name, "--out", tmp_path / "x.npy")
+        assert np.array_equal(np.load(tmp_path / "x.npy"), model(KSPACE))
+    assert error(model(KSPACE)) < 0.8 * error(zero_filled(KSPACE).real)
+
+
+def test_reconstruct_does_not_overwrite_its_input(run, tmp_path):
+    np.save(tmp_path / "k.npy", KSPACE)
+    with pytest.raises(InputError, match="destroy"):
+        mri.reconstruct(run, tmp_path / "k.npy", tmp_path / "k.npy")
+
+
+def test_each_slice_may_have_its_own_units_or_be_blank(model):
+    units = np.array([1e-60, 0, -1e60])[:, None, None]
+    images, expected = model(KSPACE * units), model(KSPACE)
+    assert not images[1].any()
+    assert error(images[::2] / units[::2], expected[::2]) < 1e-4
+
+
+def test_the_result_follows_the_type_and_shape_of_the_input(model):
+    assert model(KSPACE[0].astype(np.complex64)).dtype == np.float32
+    assert model(KSPACE[0]).shape == SHAPE
+    assert np.array_equal(model(KSPACE, every_stage=True)[:, -1], model(KSPACE))
+    kspace = torch.from_numpy(KSPACE).requires_grad_()
+    model(kspace).square().sum().backward()
+    assert kspace.grad[:, MASK].abs().min() > 0 and not kspace.grad[:, ~MASK].any()
+
+
+def changed(index, value):
+    kspace = KSPACE.copy()
+    kspace[index] = value
+    return kspace
+
+
+OTHER = mri.make_mask("variable-density", SHAPE, 0.5)
+
+
+@pytest.mark.parametrize(
+    "kspace, cause",
+    [
+        (FULL * OTHER, "another mask"),
+        (changed(2, FULL[2] * OTHER), "slice 2 .* another mask"),
+        (FULL, "--mask trained"),
+        (KSPACE[:, 1:], "shape"),
+        (changed((1, 15, 18), 0), "slice 1 leaves out the centre"),
+        (changed((2, 0, 0), np.nan), "slice 2 .* NaN"),
+        (np.fft.ifftshift(KSPACE, (1, 2)), "fftshift"),
+        (TRUTH, "is it an image"),
+        (KSPACE * np.exp(1j), "--complex"),
+        (KSPACE[None], r"\(n, H, W\)"),
+    ],
+)
+def test_kspace_that_would_give_a_poor_image_is_refused_by_name(model, kspace, cause):
+    with pytest.raises(InputError, match=cause):
+        model(kspace)
+
+
+def test_another_mask_or_shape_is_used_exactly_when_asked_for(model):
+    assert np.allclose(model(FULL, "trained"), model(KSPACE), atol=1e-5)
+    with pytest.warns(UserWarning, match="another mask"):
+        images = model(FULL * OTHER, "data")
+        assert np.allclose(model(FULL, OTHER), images, atol=1e-5)
+        larger = mri.phantoms(1, (40, 40))
+        kspace = mri.to_kspace(torch.from_numpy(larger)).numpy() * mri.make_mask("radial", (40, 40))
+        assert error(model(kspace, "data"), larger) < error(zero_filled(kspace).real, larger)
+    assert error(images) < error(model(KSPACE))
+
+
+def test_compare_reports_every_method_on_the_validation_images(run, model):
+    result = json.loads(command("compare", run, "--json"))
+    assert result == json.loads((run / "report/compare.json").read_text())
+    rows = {row["method"]: row for row in result["methods"]}
+    truth = mri.phantoms(10, SHAPE)[9:]
+    kspace = mri.to_kspace(torch.from_numpy(truth)).numpy() * MASK
+    for name, images in ("adaptive", model(kspace)), ("zero-filled", zero_filled(kspace).real):
+        assert rows[name]["relative_error"] == pytest.approx(error(images, truth), rel=1e-3)
+    assert rows["TV, tuned"]["relative_error"] <= rows["TV"]["relative_error"]
+    assert rows["ADMM, tuned"]["psnr"] > rows["zero-filled"]["psnr"]
+    assert [path.stat().st_size > 1000 for path in run.glob("report/*.png")] == [True] * 3
+
+
+def test_compare_refuses_images_that_do_not_fit(run):
+    for images, cause in (TRUTH[:, 1:], "shape"), (1j * TRUTH, "complex"):
+        with pytest.raises(InputError, match=cause):
+            mri.compare(run, images)
+
+
+def test_a_complex_noisy_run_on_phantoms_needs_no_files(tmp_path):
+    options = "--size 24 20 --mask cartesian --rate 0.4 --complex --noise 0.01 --model admm-net"
+    command("train", "--out", tmp_path / "run", "--stages", 4, "--steps", 20, *options.split())
+    assert "8 new phantoms, 24 x 20, 40.0% sampled" in command("compare", tmp_path / "run")
+    model = odel2o.load(tmp_path / "run")
+    truth = mri.phantoms(2, (24, 20), seed=3) * np.exp(1j * np.linspace(1, 2, 20))
+    kspace = mri.to_kspace(torch.from_numpy(truth)).numpy() * model.mask
+    assert error(model(kspace), truth) < error(zero_filled(kspace), truth)
