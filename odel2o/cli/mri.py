@@ -40,7 +40,7 @@ def train(
         str | None, Option(help="soap or adam for adaptive; adam or lbfgs for admm-net.")
     ] = None,
     steps: Annotated[
-        int | None, Option(help="4000 for adaptive, 1500 for admm-net, 100 for lbfgs.")
+        int | None, Option(help="4000 for adaptive, 1500 for admm-net, 50 for lbfgs.")
     ] = None,
     noise: Annotated[float, Option(help="A k-space sample's deviation over the image's peak.")] = 0,
     complex_images: Annotated[

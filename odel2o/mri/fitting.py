@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "adaptive": Recipe(16, {"soap": 4000, "adam": 4000}),
-    "admm-net": Recipe(17, {"adam": 1500, "lbfgs": 100}),
+    "admm-net": Recipe(17, {"adam": 1500, "lbfgs": 50}),
 }
 CHANNELS = 16
 MAX_STAGES = 200

@@ -39,7 +39,10 @@ class Images:
     def record(self) -> dict[str, Any]:
         """What a run folder keeps, from which `compare` finds these slices again."""
         if not self.files:
-            return {"count": len(self.slices), "sha256": hashlib.sha256(self.slices.data).hexdigest()}
+            return {
+                "count": len(self.slices),
+                "sha256": hashlib.sha256(self.slices.data).hexdigest(),
+            }
         return {"count": len(self.slices), "files": [describe_file(file) for file in self.files]}
 
     def split(self) -> tuple["Images", "Images"]:

@@ -84,7 +84,9 @@ def check_real(kspace: Tensor, mask: Tensor, noise: float) -> None:
     index = torch.arange(mask.numel()).view(mask.shape)
     pairs = mask & mirrored(mask)
     flat = kspace.detach().flatten(1)
-    here, opposite = (flat[:, i[pairs]].to("cpu", torch.complex128) for i in (index, mirrored(index)))
+    here, opposite = (
+        flat[:, i[pairs]].to("cpu", torch.complex128) for i in (index, mirrored(index))
+    )
     # Slices outside the body are all noise, so the bright ones decide.
     peak = here.abs().max()
     share = float(((here - opposite.conj()) / peak).norm() / (2 * here / peak).norm())

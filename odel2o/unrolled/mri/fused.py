@@ -50,10 +50,10 @@ class _Filters(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*inputs)
         state, taps, curve, eta, back_taps = _arrays(*inputs)
-        new_state, v = np.empty_like(state), _empty_responses(state)
+        new_state, v = inputs[0].new_empty(state.shape), _empty_responses(state)
         x, adaptive = _wrapped(state[:, 0]), curve.ndim == 4
-        kernels.shrink(x, state, taps, _kernel_curve(curve), adaptive, eta, new_state, v)
-        return torch.from_numpy(_combine(v, back_taps)[:, None]), torch.from_numpy(new_state)
+        kernels.shrink(x, state, taps, _kernel_curve(curve), adaptive, eta, new_state.numpy(), v)
+        return torch.from_numpy(_combine(v, back_taps)[:, None]), new_state
 
     @staticmethod
     @torch.autograd.function.once_differentiable
