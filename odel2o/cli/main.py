@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from odel2o.cli import num, optimizer, sparse
+from odel2o.cli import mri, num, optimizer, sparse
 from odel2o.errors import Odel2oError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.add_typer(optimizer.app)
 app.add_typer(sparse.app, name="sparse")
+app.add_typer(mri.app, name="mri")
 app.add_typer(num.app, name="num")
 
 
