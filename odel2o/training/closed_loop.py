@@ -27,6 +27,7 @@ GOOD_ENOUGH = 1.03  # among nearly equal metrics the best conditioned one is the
 FREE_ITERATIONS = 6  # have gains of their own; the rest share one pair
 LATE_GAIN_LIMIT = 1.5  # twice the secant step would gain nothing on a quadratic
 PAIRS_PER_STEP, FIRST_SPREAD = 6, 0.3
+HANDOVER_GAIN = 0.9
 HORIZON_SLACK, LONGEST_HORIZON = 1.5, 200
 
 
@@ -157,6 +158,13 @@ class ClosedLoopTrainer:
             batch = Batch.draw(self.family, METRIC_TASKS, self._rng(2))
             metric = self._hessian(batch, self.choice["place"]).metric(self.choice["floor"])
         horizon = int(min(HORIZON_SLACK * costs.max() + 1, LONGEST_HORIZON))
+        # Where tasks share little curvature, the fallback's longer memory is worth more.
+        early = Policy(gains=_gains(logs, FREE_ITERATIONS), metric=self.metric)
+        if (
+            self.validation.costs(early, self.settings.tol, self.limit).mean()
+            < HANDOVER_GAIN * costs.mean()
+        ):
+            horizon = FREE_ITERATIONS
         return {"gains": torch.from_numpy(_gains(logs, horizon))} | _metric_tensors(metric)
 
 

@@ -52,6 +52,19 @@ def test_training_helps_on_new_tasks(settings):
     assert after.evaluations.sum() < 0.9 * before.evaluations.sum()
 
 
+def test_a_family_with_no_shared_curvature_does_not_lose_to_lbfgsb():
+    def rotated(count, rng):
+        tasks, x0 = family(count, rng, columns=20)
+        parts = [tasks.rows_of(task) for task in range(count)]
+        features = [a @ np.linalg.qr(rng.normal(size=(20, 20)))[0] for a, _ in parts]
+        return odel2o.Lp(features, [b for _, b in parts], p=2), x0
+
+    tasks, x0 = rotated(20, np.random.default_rng(99))
+    minima = odel2o.train(rotated, steps=2, tol=1e-5, progress=False).minimize(tasks, x0)
+    lbfgsb = odel2o.run_baseline("L-BFGS-B", tasks, x0, 1e-5).evaluations(1e-5, 3000)
+    assert minima.evaluations.sum() < 1.1 * lbfgsb.sum()
+
+
 @pytest.mark.parametrize("model", ["polynomial", "spline", "closed-loop"])
 def test_a_resumed_training_ends_as_an_uninterrupted_one(model, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
