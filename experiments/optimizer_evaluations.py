@@ -147,7 +147,7 @@ def draw(rows, name):
             label=cell_name(*cell),
         )
     axes.set(xlabel="gradient evaluations to |g| <= 3e-4", xlim=(4, None))
-    axes.legend(loc="lower right")
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     save_figure(name)
 
 

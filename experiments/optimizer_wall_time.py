@@ -9,12 +9,15 @@ reach the tolerance, found beforehand and not timed; its row is the fastest solv
 
 import time
 import warnings
+from functools import cache
 
+import numba
 import numpy as np
 import scipy.optimize
 from optimizer_runs import CELLS, cell_name, trained
 from results import save_table
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 import odel2o
 
@@ -31,13 +34,23 @@ def objective_of(single):
     return objective
 
 
+@cache
+def rows_for_sklearn(single):
+    features, labels = single.rows_of(0)
+    features.indices, features.indptr = (
+        features.indices.astype("int32"),
+        features.indptr.astype("int32"),
+    )
+    return features, labels
+
+
 def fitted(single, x0, solver, iterations):
     # The Newton solvers need a trace of a penalty: these matrices are rank deficient.
     model = LogisticRegression(
         C=1e8, fit_intercept=False, solver=solver, tol=1e-12, max_iter=iterations, warm_start=True
     )
     model.coef_ = x0[None].copy()
-    return model.fit(*single.rows_of(0)).coef_[0]
+    return model.fit(*rows_for_sklearn(single)).coef_[0]
 
 
 def fewest_iterations(single, x0, solver):
@@ -97,4 +110,7 @@ def measure(data, loss):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # scikit-learn warns of each early stop
+    # At this size a second thread slows the baselines down, so everyone gets one.
+    numba.set_num_threads(1)
+    threadpool_limits(1)
     save_table("optimizer_wall_time", [measure(*cell) for cell in CELLS])

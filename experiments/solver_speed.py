@@ -85,7 +85,7 @@ def draw(rows):
         )
     axes.invert_yaxis()
     axes.set(xlabel="seconds for a solve and its gradient, at equal error")
-    axes.legend()
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     save_figure("solver_speed")
 
 
