@@ -35,7 +35,7 @@ def certify(
     policy, metric = model.policy, model.policy.metric
     results: dict[str, Any] = {
         "model": model.run.settings["model"],
-        "learned_steps": len(policy.schedule) or len(policy.gains),
+        "learned_steps": policy.learned_steps,
         "safeguard": {"armijo": engine.ARMIJO, "least_cosine": engine.LEAST_COSINE},
         "metric_condition": None if metric is None else metric.condition_bound(),
         "conditions": [],

@@ -70,6 +70,7 @@ def compare(
         "tasks": tasks,
         "rows": int(batch.offsets[1]),
         "max_evaluations": max_evaluations,
+        "learned_steps": model.policy.learned_steps,
         "handed_over": int(minima.handed_over.sum()),
         "methods": _rows(outcomes, tol, max_evaluations),
     }

@@ -29,6 +29,10 @@ class Policy:
     gains: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # on P, and on the step
     metric: Metric | None = None
 
+    @property
+    def learned_steps(self) -> int:
+        return len(self.schedule) or len(self.gains)
+
 
 class Method(Protocol):
     """Asks for the objective at `points` of the `active` tasks, until none is."""

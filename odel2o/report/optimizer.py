@@ -33,7 +33,8 @@ def print_comparison(results: dict[str, Any]) -> None:
     if any(row["reached"] < results["tasks"] for row in results["methods"]):
         print(f"A task that did not reach the tolerance counts as {results['max_evaluations']}.")
     print(
-        f"The safeguard's fallback finished {results['handed_over']} of the learned method's tasks."
+        f"The model has {results['learned_steps']} learned steps; its safeguard's fallback "
+        f"finished {results['handed_over']} of the tasks."
     )
 
 
