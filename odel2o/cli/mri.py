@@ -16,6 +16,7 @@ from odel2o.cli.options import (
     RunFolder,
     Seed,
 )
+from odel2o.cli.results import show
 
 app = typer.Typer(help="Reconstruct MR images from undersampled k-space.", no_args_is_help=True)
 
@@ -102,11 +103,7 @@ def compare(
 ) -> None:
     """Show a run beside zero-filling, TV and classical ADMM."""
     from odel2o import mri
-    from odel2o.io.files import to_json
     from odel2o.report.mri_figures import print_comparison
 
     result = mri.compare(run, data, key=key, seed=seed, device=device)
-    if as_json:
-        print(to_json(result))
-    else:
-        print_comparison(result)
+    show(result, print_comparison, as_json)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from odel2o.cli.options import AsJson, Device, OutFolder, Overwrite, Resume, RunFolder, Seed
+from odel2o.cli.results import show
 from odel2o.errors import InputError, SolveError
 
 app = typer.Typer(help="Allocate rates in a network, with a certificate.", no_args_is_help=True)
@@ -137,11 +138,7 @@ def compare(
 ) -> None:
     """Compare the net with ADMM and Clarabel. Figures and JSON go to RUN/report."""
     from odel2o import num
-    from odel2o.io.files import to_json
     from odel2o.report.num import print_comparison
 
     result = num.compare(run, demands, gap=gap, limit=limit, clarabel=clarabel, device=device)
-    if as_json:
-        print(to_json(result))
-    else:
-        print_comparison(result)
+    show(result, print_comparison, as_json)

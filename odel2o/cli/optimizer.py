@@ -17,6 +17,7 @@ from odel2o.cli.options import (
     RunFolder,
     Seed,
 )
+from odel2o.cli.results import show
 
 app = typer.Typer()
 
@@ -116,11 +117,6 @@ def certify(
 
 
 def _show(results: Any, print_results: Callable[[Any], None], run: Path, as_json: bool) -> None:
-    from odel2o.io.files import to_json
     from odel2o.io.run_folder import REPORT
 
-    if as_json:
-        print(to_json(results))
-    else:
-        print_results(results)
-        print(f"The report is in {run / REPORT}.")
+    show(results, print_results, as_json, f"The report is in {run / REPORT}.")

@@ -16,6 +16,7 @@ from odel2o.cli.options import (
     RunFolder,
     Seed,
 )
+from odel2o.cli.results import show
 
 app = typer.Typer(
     help="Recover sparse signals x from b = D x + noise.",
@@ -118,12 +119,7 @@ def compare(
 ) -> None:
     """Measure a run beside ISTA, FISTA, OMP and least squares on the true support."""
     from odel2o import sparse
-    from odel2o.io.files import to_json
-    from odel2o.report.sparse import show
+    from odel2o.report.sparse import show as print_comparison
 
     result = sparse.compare(run, signals, snr=snr, count=count, seed=seed, device=device)
-    if as_json:
-        print(to_json(result))
-    else:
-        show(result)
-        print(f"The figure and JSON are in {run / 'report'}")
+    show(result, print_comparison, as_json, f"The figure and JSON are in {run / 'report'}")
