@@ -23,6 +23,7 @@ _NAMES_BY_MODULE = {
     "problems.family": ["starting_point"],
     "problems.linear": ["Logistic", "Lp"],
     "problems.objective": ["Objective"],
+    "ranks": ["sharded"],
     "solver.api": ["solve"],
     "solver.events": ["Event"],
     "solver.field": ["Iteration"],

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from odel2o import ranks
+
 SECONDS_BETWEEN_LOG_LINES = 15.0
 
 
 @contextmanager
 def progress_bar(title: str, total: float, show: bool = True) -> Iterator[Callable[..., None]]:
     """Yield `update(done, note="")`. Draws on stderr; in a log it writes a line now and then."""
-    if not show:
+    if not (show and ranks.is_first()):
         yield lambda done, note="": None
         return
     console = Console(stderr=True)

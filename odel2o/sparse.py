@@ -13,10 +13,11 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.io.arrays import read_array
 from odel2o.io.files import PathLike, describe_file, write_npy
-from odel2o.io.run_folder import REPORT, Run, check_destination, read_run
+from odel2o.io.run_folder import REPORT, Run, read_run
 from odel2o.problems.devices import usable_device
 from odel2o.problems.sparse_dictionary import Dictionary, gaussian_dictionary
 from odel2o.problems.sparse_signals import SignalSource, typical_nonzeros
+from odel2o.training.destination import Destination
 from odel2o.training.loop import train_run
 from odel2o.training.sparse_recipes import make_trainer
 from odel2o.unrolled.sparse.catalogue import NETWORKS
@@ -70,8 +71,7 @@ def train(
     `tol`, training ends by minimising the number of layers to that relative error. `effort`
     multiplies the number of training steps, and `key` names the dictionary inside its file.
     """
-    if out is not None:
-        check_destination(out, overwrite)
+    destination = Destination(out, overwrite, resume)
     atoms = Dictionary(gaussian_dictionary() if dictionary is None else _array(dictionary, key))
     own = None if signals is None else atoms.signals(_array(signals))
     model = model.lower()
@@ -98,10 +98,8 @@ def train(
         KIND,
         asdict(settings),
         data,
-        out,
+        destination,
         fixed={"dictionary": atoms.matrix},
-        overwrite=overwrite,
-        resume=resume,
         progress=progress,
     )
     return model_from_run(run)

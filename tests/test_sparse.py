@@ -197,15 +197,15 @@ def test_compare_reports_the_error_of_solve_in_the_users_units():
 )
 def test_a_resumed_training_ends_as_an_uninterrupted_one(options, tmp_path, monkeypatch):
     whole = train(layers=2, **options)
-    write = loop.write_checkpoint
+    save = loop.Destination.save_checkpoint
 
-    def write_and_interrupt(path, state):
-        if state["record"]["done"] % 3 == 0:
-            write(path, state)
+    def save_and_interrupt(destination, packed):
+        if loop.unpack_state(packed)["record"]["done"] % 3 == 0:
+            save(destination, packed)
             raise KeyboardInterrupt
 
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(loop, "write_checkpoint", write_and_interrupt)
+    monkeypatch.setattr(loop.Destination, "save_checkpoint", save_and_interrupt)
     interruptions = 0
     while not (tmp_path / "run").exists():
         try:

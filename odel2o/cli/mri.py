@@ -17,6 +17,7 @@ from odel2o.cli.options import (
     Seed,
 )
 from odel2o.cli.results import show
+from odel2o.cli.training import training
 
 app = typer.Typer(help="Reconstruct MR images from undersampled k-space.", no_args_is_help=True)
 
@@ -43,6 +44,9 @@ def train(
     steps: Annotated[
         int | None, Option(help="4000 for adaptive, 1500 for admm-net, 50 for lbfgs.")
     ] = None,
+    batch: Annotated[
+        int | None, Option(help="Images, or stacks of crops, in a step. Processes share them.")
+    ] = None,
     noise: Annotated[float, Option(help="A k-space sample's deviation over the image's peak.")] = 0,
     complex_images: Annotated[
         bool, Option("--complex", help="Give real images a phase, to train for scanner data.")
@@ -64,8 +68,9 @@ def train(
     arguments: dict[str, Any] = locals() | {"images": images or None}
     from odel2o import mri
 
-    mri.train(**arguments)
-    print(f"Saved {out}. To see it beside the baselines: odel2o mri compare {out}")
+    with training(out):
+        mri.train(**arguments)
+        print(f"Saved {out}. To see it beside the baselines: odel2o mri compare {out}")
 
 
 @app.command()

@@ -8,6 +8,7 @@ import typer
 
 from odel2o.cli.options import AsJson, Device, OutFolder, Overwrite, Resume, RunFolder, Seed
 from odel2o.cli.results import show
+from odel2o.cli.training import training
 from odel2o.errors import InputError, SolveError
 
 app = typer.Typer(help="Allocate rates in a network, with a certificate.", no_args_is_help=True)
@@ -66,8 +67,9 @@ def train(
     arguments = dict(locals())
     from odel2o import num
 
-    trained = num.train(**arguments)
-    print(f"Saved {trained!r} in {out}. Next: odel2o num compare {out}")
+    with training(out):
+        trained = num.train(**arguments)
+        print(f"Saved {trained!r} in {out}. Next: odel2o num compare {out}")
 
 
 @app.command()

@@ -18,6 +18,7 @@ from odel2o.cli.options import (
     Seed,
 )
 from odel2o.cli.results import show
+from odel2o.cli.training import training
 
 app = typer.Typer()
 
@@ -63,8 +64,9 @@ def train(
 ) -> None:
     """Train an optimizer on random subsets of DATA's rows."""
     arguments = dict(locals())
-    run = odel2o.train(**arguments).run
-    print(f"Saved {out} after {run.summary['steps']} training steps. Next: odel2o compare {out}")
+    with training(out):
+        steps = odel2o.train(**arguments).run.summary["steps"]
+        print(f"Saved {out} after {steps} training steps. Next: odel2o compare {out}")
 
 
 @app.command()

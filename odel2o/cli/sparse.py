@@ -17,6 +17,7 @@ from odel2o.cli.options import (
     Seed,
 )
 from odel2o.cli.results import show
+from odel2o.cli.training import training
 
 app = typer.Typer(
     help="Recover sparse signals x from b = D x + noise.",
@@ -65,14 +66,16 @@ def train(
     arguments = dict(locals())
     from odel2o import sparse
 
-    trained = sparse.train(**arguments)
-    if zero := trained.dictionary.zero_columns:
-        listed = ", ".join(str(column + 1) for column in zero[:10]) + ", ..." * (len(zero) > 10)
-        print(f"Zero columns, whose coefficients will be 0 (counting from 1): {listed}")
-    print(
-        f"Trained {trained.settings.model} in {trained.provenance['summary']['seconds']:.0f} s. "
-        f"Measure it with: odel2o sparse compare {shlex.quote(str(out))}"
-    )
+    with training(out):
+        trained = sparse.train(**arguments)
+        if zero := trained.dictionary.zero_columns:
+            listed = ", ".join(str(column + 1) for column in zero[:10]) + ", ..." * (len(zero) > 10)
+            print(f"Zero columns, whose coefficients will be 0 (counting from 1): {listed}")
+        seconds = trained.provenance["summary"]["seconds"]
+        print(
+            f"Trained {trained.settings.model} in {seconds:.0f} s. "
+            f"Measure it with: odel2o sparse compare {shlex.quote(str(out))}"
+        )
 
 
 @app.command()
@@ -119,7 +122,7 @@ def compare(
 ) -> None:
     """Measure a run beside ISTA, FISTA, OMP and least squares on the true support."""
     from odel2o import sparse
-    from odel2o.report.sparse import show as print_comparison
+    from odel2o.report.sparse import print_comparison
 
     result = sparse.compare(run, signals, snr=snr, count=count, seed=seed, device=device)
     show(result, print_comparison, as_json, f"The figure and JSON are in {run / 'report'}")

@@ -9,11 +9,11 @@ import torch
 from odel2o.commands.data import family_of, load_splits
 from odel2o.errors import InputError
 from odel2o.io.files import PathLike
-from odel2o.io.run_folder import check_destination
 from odel2o.optimizers.learned import KIND, LearnedOptimizer
 from odel2o.problems.devices import usable_device
 from odel2o.problems.family import Family, task_size
 from odel2o.training.closed_loop import ClosedLoopTrainer
+from odel2o.training.destination import Destination
 from odel2o.training.loop import Trainer, train_run
 from odel2o.training.polynomial import PolynomialTrainer
 from odel2o.training.settings import Settings
@@ -46,8 +46,7 @@ def train(
     """
     chosen = Settings(**settings)
     recorded, source, fixed = asdict(chosen), {}, {}
-    if out is not None:
-        check_destination(out, overwrite)
+    destination = Destination(out, overwrite, resume)
     holdout: tuple[Family, Family] | None = None
     if callable(data):
         family = data
@@ -71,7 +70,6 @@ def train(
             trainer = (PolynomialTrainer if chosen.model == "polynomial" else SplineTrainer)(
                 family, chosen
             )
-        flags = {"overwrite": overwrite, "resume": resume, "progress": progress}
         return LearnedOptimizer(
-            train_run(trainer, KIND, recorded, source, out, fixed=fixed, **flags)
+            train_run(trainer, KIND, recorded, source, destination, fixed=fixed, progress=progress)
         )

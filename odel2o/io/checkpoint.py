@@ -1,19 +1,17 @@
-"""A trainer's nested state in one safetensors file, with no pickle."""
+"""A trainer's nested state as the bytes of one safetensors file, with no pickle."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
-from odel2o.errors import InputError
-from odel2o.io.files import atomic_write
+LAYOUT = "layout"
 
 
-def write_checkpoint(path: Path, state: Any) -> None:
-    """Save dicts, lists and tuples of tensors and JSON scalars, such as a `state_dict()`."""
+def pack_state(state: Any) -> bytes:
+    """Dicts, lists and tuples of tensors and JSON scalars, such as a `state_dict()`."""
     tensors: dict[str, torch.Tensor] = {}
 
     def pack(value: Any) -> Any:
@@ -27,15 +25,16 @@ def write_checkpoint(path: Path, state: Any) -> None:
         return [pack(item) for item in value] if isinstance(value, list) else value
 
     layout = json.dumps(pack(state))
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata={"layout": layout}))
+    return safetensors.torch.save(tensors, metadata={LAYOUT: layout})
 
 
-def read_checkpoint(path: Path) -> Any:
+def unpack_state(packed: bytes) -> Any:
+    """Raises ValueError if the bytes are damaged."""
+
     def unpack(value: Any) -> Any:
         match value:
             case {"tensor": name}:
-                return file.get_tensor(name).clone()
+                return tensors[name].clone()
             case {"dict": pairs}:
                 return {key: unpack(item) for key, item in pairs}
             case {"tuple": items}:
@@ -45,7 +44,9 @@ def read_checkpoint(path: Path) -> Any:
         return value
 
     try:
-        with safe_open(path, framework="pt") as file:
-            return unpack(json.loads(file.metadata()["layout"]))
-    except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"the checkpoint {path} is damaged: delete it to start again") from error
+        tensors = safetensors.torch.load(packed)
+        # The library reads metadata from files only. The header follows its own 8-byte length.
+        header = json.loads(packed[8 : 8 + int.from_bytes(packed[:8], "little")])
+        return unpack(json.loads(header["__metadata__"][LAYOUT]))
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise ValueError(error) from error

@@ -1,5 +1,6 @@
 """Checksums, and writes that leave either the whole file or nothing."""
 
+import errno
 import hashlib
 import json
 import math
@@ -15,6 +16,7 @@ import numpy as np
 from odel2o.errors import InputError
 
 PathLike = str | os.PathLike[str]
+OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def existing_file(path: PathLike) -> Path:
@@ -49,6 +51,10 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno not in OUT_OF_SPACE:
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -9,12 +9,12 @@ import torch
 from odel2o.errors import InputError
 from odel2o.io.files import PathLike
 from odel2o.io.mri_files import check_sides
-from odel2o.io.run_folder import check_destination
 from odel2o.mri.inputs import Images, Shape, load_images, load_mask, mask_values
 from odel2o.mri.running import build_network, model_from_run
 from odel2o.problems.devices import usable_device
 from odel2o.problems.mri_masks import PATTERNS
 from odel2o.problems.mri_phantoms import phantoms
+from odel2o.training.destination import Destination
 from odel2o.training.loop import train_run
 from odel2o.training.mri_baselines import tune_baselines
 from odel2o.training.mri_examples import TrainingSet, simulate
@@ -25,20 +25,21 @@ from odel2o.unrolled.mri.model import MriModel
 class Recipe(NamedTuple):
     stages: int
     steps: dict[str, int]  # by optimizer; the first is the default
+    batch: int
 
 
 RECIPES = {
-    "adaptive": Recipe(16, {"soap": 4000, "adam": 4000}),
-    "admm-net": Recipe(17, {"adam": 1500, "lbfgs": 50}),
+    "adaptive": Recipe(16, {"soap": 4000, "adam": 4000}, 1),
+    "admm-net": Recipe(17, {"adam": 1500, "lbfgs": 50}, 1),
 }
 CHANNELS = 16
-MAX_STAGES = 200
+MAX_STAGES, MAX_BATCH = 200, 1024
 MAX_VALIDATION_IMAGES = 16
 PHANTOMS, PHANTOM_SHAPE = 60, (256, 256)
 
 
 def _recipe(
-    model: str, optimizer: str | None, stages: int | None, steps: int | None
+    model: str, optimizer: str | None, stages: int | None, steps: int | None, batch: int | None
 ) -> dict[str, Any]:
     if model not in RECIPES:
         raise InputError(f"unknown model {model!r}: choose from {', '.join(RECIPES)}")
@@ -52,8 +53,14 @@ def _recipe(
         raise InputError(f"stages must be 1 to {MAX_STAGES}, got {stages}")
     if steps < 0:
         raise InputError(f"steps must not be negative, got {steps}")
+    if optimizer == "lbfgs" and batch is not None:
+        raise InputError("lbfgs takes no batch: each of its steps uses every image")
+    batch = recipe.batch if batch is None else batch
+    if not 1 <= batch <= MAX_BATCH:
+        raise InputError(f"the batch must be 1 to {MAX_BATCH}, got {batch}")
+    training = {"optimizer": optimizer, "steps": steps, "batch": batch}
     width = {"channels": CHANNELS} if model == "adaptive" else {}
-    return {"model": model, "stages": stages, **width, "optimizer": optimizer, "steps": steps}
+    return {"model": model, "stages": stages, **width, **training}
 
 
 def _split(
@@ -90,6 +97,7 @@ def train(
     stages: int | None = None,
     optimizer: str | None = None,
     steps: int | None = None,
+    batch: int | None = None,
     noise: float = 0.0,
     complex_images: bool = False,
     augment: bool = True,
@@ -107,13 +115,12 @@ def train(
     `images` and `validation` are arrays, files or folders. `mask` is a centred array, a file, or
     a pattern's name with its `rate` (0.2). docs/mri.md describes every argument.
     """
-    settings = _recipe(model, optimizer, stages, steps)
+    settings = _recipe(model, optimizer, stages, steps, batch)
     if not 0 <= noise < 1:
         raise InputError(f"noise is a fraction of the images' peak, from 0 to 1, got {noise}")
     if seed < 0:
         raise InputError(f"the seed must not be negative, got {seed}")
-    if out is not None:
-        check_destination(out, overwrite)
+    destination = Destination(out, overwrite, resume)
     device = usable_device(device)
     fitted, held_out = _split(images, validation, mask, key, size, seed)
     sampled = load_mask(mask, fitted.slices.shape[1:], rate, seed)
@@ -144,11 +151,9 @@ def train(
     trainer = (
         LbfgsTrainer(*job)
         if settings["optimizer"] == "lbfgs"
-        else StochasticTrainer(*job, soap=settings["optimizer"] == "soap")
+        else StochasticTrainer(*job, soap=settings["optimizer"] == "soap", batch=settings["batch"])
     )
-    run = train_run(
-        trainer, "mri", settings, data, out, overwrite=overwrite, resume=resume, progress=progress
-    )
+    run = train_run(trainer, "mri", settings, data, destination, progress=progress)
     trained = model_from_run(run)
     trained.network.to(device)
     return trained

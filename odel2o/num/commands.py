@@ -12,7 +12,7 @@ from torch import Tensor
 
 from odel2o.errors import InputError
 from odel2o.io.files import PathLike, describe_file
-from odel2o.io.run_folder import check_destination, read_run
+from odel2o.io.run_folder import read_run
 from odel2o.num import inputs
 from odel2o.num.allocation import Allocation, answer_suffix
 from odel2o.num.demands import read_demands
@@ -21,6 +21,7 @@ from odel2o.num.scaled import DEFAULT_GAP, MAX_ITERATIONS, ScaledNetwork
 from odel2o.problems.devices import usable_device
 from odel2o.problems.num import builtin
 from odel2o.problems.num.network import Network
+from odel2o.training.destination import Destination
 from odel2o.training.loop import train_run
 from odel2o.training.num import NetTrainer
 
@@ -59,8 +60,7 @@ def train(
     if min(steps, seed) < 0:
         raise InputError(f"steps and seed must not be negative, got {steps} and {seed}")
     place = usable_device(device)
-    if out is not None:
-        check_destination(out, overwrite)
+    destination = Destination(out, overwrite, resume)
     routed, matrices = inputs.network_and_demands(
         network, demands, paths, directed, default_capacity, progress
     )
@@ -93,9 +93,7 @@ def train(
             return run_tensors(routed, net.anchor) | learned
 
     trainer = RunTrainer(net, sizes[:training], sizes[training:], steps)
-    run = train_run(
-        trainer, KIND, settings, data, out, overwrite=overwrite, resume=resume, progress=progress
-    )
+    run = train_run(trainer, KIND, settings, data, destination, progress=progress)
     return model_from_run(replace(run, tensors={k: v.cpu() for k, v in run.tensors.items()}), place)
 
 

@@ -31,18 +31,19 @@ class LinearTasks(Tasks):
         _check_shapes(matrices, vectors)
         if not 0 <= l2 < np.inf:
             raise InputError(f"l2 must not be negative, got {l2}")
-        self.matrix = _stack(matrices)
-        self.labels = np.concatenate(vectors)
-        entries = self.matrix.data if scipy.sparse.issparse(self.matrix) else self.matrix
-        if not (np.isfinite(entries).all() and np.isfinite(self.labels).all()):
+        matrix, targets = _stack(matrices), np.concatenate(vectors)
+        entries = matrix.data if scipy.sparse.issparse(matrix) else matrix
+        if not (np.isfinite(entries).all() and np.isfinite(targets).all()):
             raise InputError("the features or labels hold NaN or infinity")
-        if power == LOGISTIC:
-            self.labels = _signs(self.labels)
-        self.offsets = np.cumsum([0, *map(len, vectors)])
-        self.size, self.dimension = len(matrices), self.matrix.shape[1]
-        self.power, self.l2 = float(power), float(l2)
-        if kernels:
-            self.host = KernelOracle(self.matrix, self.labels, self.offsets, self.power, self.l2)
+        self.power, self.l2, self.kernels = float(power), float(l2), kernels
+        targets = _signs(targets) if power == LOGISTIC else targets
+        self._store(matrix, targets, np.cumsum([0, *map(len, vectors)]))
+
+    def _store(self, matrix: Any, labels: np.ndarray, offsets: np.ndarray) -> None:
+        self.matrix, self.labels, self.offsets = matrix, labels, offsets
+        self.size, self.dimension = len(offsets) - 1, matrix.shape[1]
+        if self.kernels:
+            self.host = KernelOracle(matrix, labels, offsets, self.power, self.l2)
         self._on_devices: dict[tuple[torch.device, torch.dtype], TorchRows] = {}
 
     def rows_of(self, task: int) -> tuple[Any, np.ndarray]:
@@ -50,8 +51,14 @@ class LinearTasks(Tasks):
         return self.matrix[rows], self.labels[rows]
 
     def single(self, task: int) -> "LinearTasks":
-        features, labels = self.rows_of(task)
-        return LinearTasks([features], [labels], self.power, self.l2, self.host is not None)
+        return self.select(slice(task, task + 1))
+
+    def select(self, tasks: slice) -> "LinearTasks":
+        """The storage stays dense or sparse as it is, so each task rounds as it does here."""
+        part, offsets = copy.copy(self), self.offsets[tasks.start : tasks.stop + 1]
+        rows = slice(offsets[0], offsets[-1])
+        part._store(self.matrix[rows], self.labels[rows], offsets - offsets[0])
+        return part
 
     def with_power(self, power: float) -> "LinearTasks":
         """The same rows under another loss, sharing their memory."""

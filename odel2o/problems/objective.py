@@ -25,13 +25,19 @@ class Objective(Tasks):
     def __init__(
         self, fn: Functions, jac: Functions | bool | None = None, hessp: Functions | None = None
     ) -> None:
-        self.fn = fn
+        self.fn, self.jac, self.hessp = fn, jac, hessp
         self.size = None if callable(fn) else len(fn)
         self.batched: bool | None = None if callable(fn) else False
         if jac:
             self.host = ScipyOracle(fn, jac, hessp)
         elif hessp is not None:
             raise InputError("hessp needs jac as well")
+
+    def select(self, tasks: slice) -> "Objective | None":
+        if callable(self.fn):  # it may close over the whole batch's data
+            return None
+        given: Any = self.fn, self.jac, self.hessp
+        return Objective(*(item[tasks] if isinstance(item, Sequence) else item for item in given))
 
     def value(self, x: Tensor) -> Tensor:
         self.check(x)

@@ -46,6 +46,10 @@ class Tasks(ABC):
     def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.value(x), self.gradient(x)
 
+    def select(self, tasks: slice) -> "Tasks | None":
+        """Some of the tasks, if they can be evaluated without the rest."""
+        return None
+
     def hessian_diagonal(self, x: Tensor) -> Tensor:
         """Hutchinson's estimate, from seeded random signs."""
         signs = (

@@ -195,7 +195,7 @@ def title(result: dict[str, Any]) -> str:
     )
 
 
-def show(result: dict[str, Any]) -> None:
+def print_comparison(result: dict[str, Any]) -> None:
     print_table(title(result), COLUMNS, result["methods"])
 
 

@@ -1,11 +1,13 @@
 """Tasks drawn for training, with the checks and measures that every trainer needs."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.errors import SolveError
 from odel2o.optimizers.learned import DEFAULT_EVALUATIONS, Minima, minimize
 from odel2o.optimizers.search import Policy, fractional_evaluations
@@ -17,12 +19,24 @@ from odel2o.problems.tasks import Tasks
 class Batch:
     tasks: Tasks
     x0: Tensor
+    _own: Tasks | None = field(default=None, init=False)
 
     @classmethod
     def draw(cls, family: Family, count: int, rng: np.random.Generator) -> "Batch":
         tasks, x0 = family(count, rng)
         tasks.check(x0 := torch.as_tensor(x0))
         return cls(tasks, x0)
+
+    def shared(self, function: Callable[["Batch"], Tensor]) -> Tensor:
+        """`function(self)`, which gives a row for each task, with the tasks shared out."""
+
+        def on_rows(rows: slice) -> Tensor:
+            self._own = self._own or self.tasks.select(rows)
+            if self._own is None:
+                return function(self)[rows]
+            return function(Batch(self._own, self.x0[rows]))
+
+        return function(self) if ranks.count() == 1 else ranks.by_rows(len(self.x0), on_rows)
 
     def solved(self, tol: float) -> Minima:
         """The tasks' minima, by the safeguard's fallback. Training is pointless without them."""
@@ -41,6 +55,13 @@ class Batch:
 
     def costs(self, policy: Policy, tol: float, limit: int, safeguard: bool = True) -> np.ndarray:
         """Each task's evaluations to the tolerance, as a real number."""
+        return self.shared(
+            lambda part: torch.from_numpy(part.local_costs(policy, tol, limit, safeguard))
+        ).numpy()
+
+    def local_costs(
+        self, policy: Policy, tol: float, limit: int, safeguard: bool = True
+    ) -> np.ndarray:
         norms = minimize(policy, self.tasks, self.x0, tol, limit, safeguard).norms
         return fractional_evaluations(
             np.pad(norms, ((0, limit - len(norms)), (0, 0)), constant_values=np.nan), tol

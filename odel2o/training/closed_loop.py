@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.flows.metric import Metric
 from odel2o.optimizers.learned import METRIC_PARTS, minimize
 from odel2o.optimizers.search import Policy
@@ -61,11 +62,7 @@ class ClosedLoopTrainer:
         return np.random.default_rng([self.settings.seed, 2**31 + purpose])
 
     def _costs(self, batch: Batch, logs: np.ndarray, metric: Metric | None) -> np.ndarray:
-        return batch.costs(
-            Policy(gains=_gains(logs, LONGEST_HORIZON), metric=metric),
-            self.settings.tol,
-            self.limit,
-        )
+        return batch.costs(_policy(logs, metric), self.settings.tol, self.limit)
 
     def _hessian(self, batch: Batch, place: float) -> MeanHessian:
         first = float(batch.tasks.gradient(batch.x0).detach().norm(dim=1).median())
@@ -128,7 +125,13 @@ class ClosedLoopTrainer:
         noise[:, -1] /= 3  # the last pair acts on many steps
         candidates = self.logs + np.concatenate((noise, -noise))
         candidates[:, -1] = candidates[:, -1].clip(max=np.log(LATE_GAIN_LIMIT))
-        costs = [self._costs(batch, logs, self.metric).mean() for logs in candidates]
+
+        def mean_costs(rows: slice) -> Tensor:
+            policies = (_policy(logs, self.metric) for logs in candidates[rows])
+            costs = [batch.local_costs(p, self.settings.tol, self.limit).mean() for p in policies]
+            return torch.tensor(costs, dtype=torch.float64)
+
+        costs = ranks.by_rows(len(candidates), mean_costs).numpy()
         weights = np.log(PAIRS_PER_STEP + 0.5) - np.log(np.arange(1, PAIRS_PER_STEP + 1))
         self.logs = np.average(
             candidates[np.argsort(costs)[:PAIRS_PER_STEP]], axis=0, weights=weights
@@ -159,13 +162,17 @@ class ClosedLoopTrainer:
             metric = self._hessian(batch, self.choice["place"]).metric(self.choice["floor"])
         horizon = int(min(HORIZON_SLACK * costs.max() + 1, LONGEST_HORIZON))
         # Where tasks share little curvature, the fallback's longer memory is worth more.
-        early = Policy(gains=_gains(logs, FREE_ITERATIONS), metric=self.metric)
+        early = _policy(logs, self.metric, FREE_ITERATIONS)
         if (
             self.validation.costs(early, self.settings.tol, self.limit).mean()
             < HANDOVER_GAIN * costs.mean()
         ):
             horizon = FREE_ITERATIONS
         return {"gains": torch.from_numpy(_gains(logs, horizon))} | _metric_tensors(metric)
+
+
+def _policy(logs: np.ndarray, metric: Metric | None, horizon: int = LONGEST_HORIZON) -> Policy:
+    return Policy(gains=_gains(logs, horizon), metric=metric)
 
 
 def _gains(logs: np.ndarray, horizon: int) -> np.ndarray:

@@ -1,17 +1,21 @@
 """The one run loop: progress, checkpoints, resuming and the finished run folder."""
 
+import json
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.errors import InputError, Odel2oError
-from odel2o.io.checkpoint import read_checkpoint, write_checkpoint
-from odel2o.io.files import PathLike, to_json
-from odel2o.io.run_folder import Run, check_destination, write_run
+from odel2o.io.checkpoint import pack_state, unpack_state
+from odel2o.io.files import to_json
+from odel2o.io.run_folder import Run
 from odel2o.progress import progress_bar
+from odel2o.training.destination import Destination
 
 SECONDS_BETWEEN_CHECKPOINTS = 10.0
 MAX_HISTORY = 2000
@@ -39,62 +43,85 @@ def train_run(
     kind: str,
     settings: dict[str, Any],
     data: dict[str, Any],
-    out: PathLike | None,
+    destination: Destination,
     *,
     fixed: dict[str, Tensor] | None = None,
-    overwrite: bool = False,
-    resume: bool = False,
     progress: bool = True,
 ) -> Run:
-    """Train to the end and, unless `out` is None, write the run folder.
+    """Train to the end, and save the run.
 
     `settings["seed"]` seeds the steps, and `fixed` tensors are saved beside the trained ones.
     Until the folder is written, all that exists on disk is the file `<out>.checkpoint`.
     """
-    if settings["seed"] < 0:
-        raise InputError(f"the seed must not be negative, got {settings['seed']}")
-    checkpoint = None if out is None else Path(f"{Path(out).resolve()}.checkpoint")
-    identity = to_json([kind, settings, data])
+    identity = _identity(kind, settings, data)
+    if ranks.total(torch.tensor(int(ranks.from_first(identity.encode) != identity.encode()))):
+        raise InputError("the processes differ in their data or settings: give all the same")
     record: dict[str, Any] = {"done": 0, "history": [], "seconds": 0.0, "cpu_seconds": 0.0}
-    if out is not None:
-        check_destination(out, overwrite)
-    if checkpoint is not None and checkpoint.exists():
-        if resume:
-            record = _restore(trainer, checkpoint, identity)
-        elif not overwrite:
-            raise InputError(f"{out} has an interrupted training: pass --resume or --overwrite")
+    if earlier := _earlier_work(destination, identity):
+        if "finished" in earlier:
+            destination.drop_checkpoint()
+            return Run(**earlier["finished"])
+        trainer.load_state_dict(earlier["trainer"])
+        record = earlier["record"]
+
+    def checkpoint() -> None:
+        state = {"identity": identity, "record": record, "trainer": trainer.state_dict()}
+        packed = ranks.from_first(lambda: pack_state(state))
+        destination.save_checkpoint(packed)
+        if not ranks.is_first():  # machines that round differently must not drift apart
+            trainer.load_state_dict(unpack_state(packed)["trainer"])
+
     try:
-        _run_steps(trainer, settings["seed"], record, checkpoint, identity, progress)
+        _run_steps(trainer, settings["seed"], record, checkpoint, progress)
         tensors = trainer.result() | (fixed or {})
     except Odel2oError:
-        if checkpoint is not None:  # resuming would only meet the same failure
-            checkpoint.unlink(missing_ok=True)
+        destination.drop_checkpoint()  # resuming would only meet the same failure
         raise
     summary = {key: record[key] for key in ("seconds", "cpu_seconds")} | {"steps": record["done"]}
     run = Run(kind, settings, tensors, data, record["history"], summary)
-    if out is not None and checkpoint is not None:
-        write_run(out, run, overwrite)
-        checkpoint.unlink(missing_ok=True)
+    destination.save_run(run)
     return run
 
 
-def _restore(trainer: Trainer, checkpoint: Path, identity: str) -> dict[str, Any]:
-    saved = read_checkpoint(checkpoint)
-    if saved["identity"] != identity:
-        raise InputError(
-            f"{checkpoint} comes from other data or settings: repeat the interrupted command, "
-            "or pass --overwrite in place of --resume"
+def _identity(kind: str, settings: dict[str, Any], data: dict[str, Any]) -> str:
+    """Without what differs between machines: paths, and the last digits of fitted numbers."""
+    return json.dumps(
+        json.loads(
+            to_json([kind, settings, data]),
+            object_hook=lambda fields: {k: v for k, v in fields.items() if k != "path"},
+            parse_float=lambda digits: float(f"{float(digits):.9g}"),
         )
-    trainer.load_state_dict(saved["trainer"])
-    return saved["record"]
+    )
+
+
+def _earlier_work(destination: Destination, identity: str) -> dict[str, Any]:
+    if not (packed := destination.earlier_work()):
+        return {}
+    try:
+        saved = unpack_state(packed)
+    except ValueError as error:
+        raise InputError(
+            f"{destination.out}.checkpoint is damaged: delete it to start again"
+        ) from error
+    if run := saved.get("finished"):
+        if _identity(run["kind"], run["settings"], run["data"]) != identity:
+            raise InputError(
+                f"{destination.out} already holds a run of other data or settings: choose another "
+                "or pass --overwrite"
+            )
+    elif saved["identity"] != identity:
+        raise InputError(
+            f"{destination.out}.checkpoint comes from other data or settings: repeat the "
+            "interrupted command, or pass --overwrite in place of --resume"
+        )
+    return saved
 
 
 def _run_steps(
     trainer: Trainer,
     seed: int,
     record: dict[str, Any],
-    checkpoint: Path | None,
-    identity: str,
+    checkpoint: Callable[[], None],
     progress: bool,
 ) -> None:
     stride = trainer.steps // MAX_HISTORY + 1
@@ -114,7 +141,7 @@ def _run_steps(
                     {"step": index} | {k: float(v) for k, v in figures.items()}
                 )
             update(index + 1, "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
-            if checkpoint and time.monotonic() - last_saved >= SECONDS_BETWEEN_CHECKPOINTS:
-                state = {"identity": identity, "record": record, "trainer": trainer.state_dict()}
-                write_checkpoint(checkpoint, state)
+            overdue = time.monotonic() - last_saved >= SECONDS_BETWEEN_CHECKPOINTS
+            if ranks.total(torch.tensor(int(overdue))):
+                checkpoint()
                 last_saved = time.monotonic()

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.flows.metric import Metric
 from odel2o.problems.tasks import host_array
 from odel2o.training.batches import Batch
@@ -29,11 +30,12 @@ class MeanHessian:
 
     @torch.no_grad()
     def multiply(self, rows: np.ndarray) -> np.ndarray:
-        directions = (torch.from_numpy(row).to(self.points).expand_as(self.points) for row in rows)
+        def product(row: np.ndarray) -> Tensor:
+            direction = torch.from_numpy(row).to(self.points).expand_as(self.points)
+            return self.tasks.hessian_product(self.points, direction).mean(dim=0)
+
         return host_array(
-            torch.stack(
-                [self.tasks.hessian_product(self.points, d).mean(dim=0) for d in directions]
-            )
+            ranks.by_rows(len(rows), lambda own: torch.stack([product(row) for row in rows[own]]))
         )
 
     def metric(self, floor: float) -> Metric:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.unrolled.num.net import Net
 
 LEARNING_RATE, WARM_UP_STEPS = 0.03, 10
@@ -51,25 +52,28 @@ class NetTrainer:
     def _current(self) -> Net:
         return type(self.net)(self.net.problem, self.net.anchor, self.learned)
 
+    def _log_gaps(self, sizes: Tensor, fill: bool) -> Tensor:
+        return ranks.by_rows(len(sizes), lambda own: log_gaps(self._current(), sizes[own], fill))
+
     def _sample(self, rng: np.random.Generator, count: int) -> Tensor:
         sizes = self.training[rng.integers(len(self.training), size=count)]
         return sizes * torch.as_tensor(rng.lognormal(0, self.jitter, sizes.shape)).to(sizes)
 
     @torch.no_grad()
     def _validate(self) -> float:
-        net = self._current()
-        gaps = [log_gaps(net, sizes, fill=True) for sizes in self.validation.split(self.batch)]
+        gaps = [self._log_gaps(sizes, fill=True) for sizes in self.validation.split(self.batch)]
         return float(torch.cat(gaps).mean().exp())
 
     def step(self, index: int, rng: np.random.Generator) -> dict[str, float]:
         ramp = min(1, (index + 1) / WARM_UP_STEPS) * (1 - index / self.steps)
         self.optimizer.param_groups[0]["lr"] = LEARNING_RATE * ramp
-        self.optimizer.zero_grad()
+        parameters = list(self.learned.values())
         with torch.enable_grad():
             sizes = self._sample(rng, self.batch)
-            loss = log_gaps(self._current(), sizes, self.net.trains_on_fill).mean()
-            loss.backward()
-        if torch.nn.utils.clip_grad_norm_(self.learned.values(), 1.0).isfinite():
+            loss = self._log_gaps(sizes, self.net.trains_on_fill).mean()
+        for parameter, gradient in zip(parameters, ranks.gradients(loss, parameters), strict=True):
+            parameter.grad = gradient.contiguous()
+        if torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             self.optimizer.step()
         if (self.steps - 1 - index) % max(self.steps // VALIDATIONS, 10) == 0:
             score = self._validate()

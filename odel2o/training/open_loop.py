@@ -1,7 +1,7 @@
 """What the polynomial and the spline trainers share."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from odel2o.flows.models import Flow
 from odel2o.flows.stopping import solve_flow
 from odel2o.optimizers.learned import open_loop_policy
 from odel2o.problems.family import Family
-from odel2o.solver.solution import Solution
 from odel2o.training.batches import Batch
 from odel2o.training.settings import Settings
 
@@ -20,6 +19,12 @@ LONGEST_SCHEDULE = 3000
 LEVELS = 10
 EIGENVALUE_TOL = 1e-2
 HORIZON_SLACK = 2.0  # so that the safeguard's fallback is not what finishes familiar tasks
+
+
+class Trajectories(NamedTuple):
+    ends: Tensor  # (B,) times
+    event_times: Tensor  # (B, events), differentiable
+    event_points: tuple[Tensor, ...]  # x (B, n) at each event
 
 
 class OpenLoopTrainer(ABC):
@@ -74,33 +79,42 @@ class OpenLoopTrainer(ABC):
     def end_time(self) -> float:
         return self.settings.t0 + self.settings.step * self.schedule_length()
 
-    def trajectories(self, batch: Batch, tolerances: np.ndarray, discrete: bool) -> Solution:
+    def trajectories(self, batch: Batch, tolerances: np.ndarray, discrete: bool) -> Trajectories:
         options: dict[str, Any] = (
             {"scheme": self.settings.scheme}
             if discrete
             else {"rtol": 1e-4, "atol": 1e-6, "method": "tsit5"}
         )
-        return solve_flow(
-            self.flow(self.parameters),
-            batch.tasks,
-            batch.x0,
-            tolerances.tolist(),
-            self.end_time(),
-            on_failure="status",
-            max_steps=2 * LONGEST_SCHEDULE,
-            **options,
-        )
+        flow, dimension = self.flow(self.parameters), batch.x0.shape[1]
+
+        def solved(part: Batch) -> Tensor:
+            solution = solve_flow(
+                flow,
+                part.tasks,
+                part.x0,
+                tolerances.tolist(),
+                self.end_time(),
+                on_failure="status",
+                max_steps=2 * LONGEST_SCHEDULE,
+                **options,
+            )
+            points = (state.detach()[:, :dimension] for state in solution.event_states)
+            return torch.cat((solution.t.detach()[:, None], solution.event_times, *points), dim=1)
+
+        table, events = batch.shared(solved), len(tolerances)
+        ends, times, points = table.tensor_split((1, 1 + events), dim=1)
+        return Trajectories(ends.detach()[:, 0], times, points.detach().chunk(events, dim=1))
 
     def levels(self) -> np.ndarray:
         """Tolerances from near the first gradient's norm down to the target."""
         top = max(self.first_norm, 2 * self.settings.tol)
         return np.geomspace(top, self.settings.tol, LEVELS + 1)[1:]
 
-    def curvatures(self, batch: Batch, solution: Solution) -> tuple[Tensor, Tensor]:
+    def curvatures(self, batch: Batch, solution: Trajectories) -> tuple[Tensor, Tensor]:
         """Times and largest Hessian eigenvalues, at the start and at every event that fired."""
         times = solution.event_times.detach().T.double()
         times = torch.cat((torch.full_like(times[:1], self.settings.t0), times))
-        points = [batch.x0, *(state.detach().chunk(2, dim=1)[0] for state in solution.event_states)]
+        points = [batch.x0, *solution.event_points]
         largest = torch.stack(
             [batch.tasks.largest_eigenvalue(x.nan_to_num(), EIGENVALUE_TOL) for x in points]
         )
@@ -126,7 +140,7 @@ class OpenLoopTrainer(ABC):
         return {"horizon": torch.tensor(self.schedule_length()), "curvature": curvature.T}
 
 
-def tightest_times(solution: Solution, count: int = 1) -> Tensor:
+def tightest_times(solution: Trajectories, count: int = 1) -> Tensor:
     """Each task's times at the `count` tightest tolerances that it reached, all in one vector."""
     fired = solution.event_times.isfinite()
     from_the_end = fired.flip(1).cumsum(dim=1).flip(1)

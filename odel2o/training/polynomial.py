@@ -7,6 +7,7 @@ import quadprog
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.flows.conditions import convergence_margins, stability_margins
 from odel2o.flows.models import PolynomialFlow
 from odel2o.problems.family import Family
@@ -55,11 +56,11 @@ class PolynomialTrainer(OpenLoopTrainer):
             -REMEMBERED_BATCHES:
         ]
         # In this basis each monomial is 1 at the typical stopping time.
-        typical = float(solution.t.detach().median())
+        typical = float(solution.ends.median())
         scale = typical ** np.arange(len(self.parameters))
         point, stops = self.parameters.detach().numpy() * scale, tightest_times(solution)
-        if stops.requires_grad and len(stops):
-            (gradient,) = torch.autograd.grad(stops.log().mean(), self.parameters)
+        if len(stops):
+            (gradient,) = ranks.gradients(stops.log().mean(), [self.parameters])
             direction = np.nan_to_num(gradient.numpy() / scale, posinf=0, neginf=0)
             # Only the direction is used: a grazing crossing makes the length meaningless.
             length = FIRST_RATE * (1 - progress) * np.linalg.norm(point)
@@ -68,7 +69,7 @@ class PolynomialTrainer(OpenLoopTrainer):
         self.parameters.data = torch.from_numpy(
             project(point, table[:, :-1] / scale, table[:, -1]) / scale
         )
-        return {"stopping_time": float(solution.t.detach().mean())}
+        return {"stopping_time": float(solution.ends.mean())}
 
     def _polyhedron(self, times: Tensor, largest: Tensor) -> Tensor:
         """Rows (a, b) of a . p <= b. Both kinds of condition are affine in p."""

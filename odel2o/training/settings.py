@@ -33,6 +33,8 @@ class Settings:
         for name in ("tol", "step", "t0"):
             if not 0 < getattr(self, name) < math.inf:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}")
+        if self.seed < 0:
+            raise InputError(f"the seed must not be negative, got {self.seed}")
         if self.steps is not None and self.steps < 0:
             raise InputError(f"steps must not be negative, got {self.steps}")
         if not 0 <= self.degree <= MAX_DEGREE:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.problems.sparse_signals import Batch
 from odel2o.unrolled.sparse.network import Network, relative_error
 
@@ -11,8 +12,12 @@ TYPICAL_SHARE, SIDE_WEIGHT = 0.25, 0.3
 LAYERS_PER_NEPER = 2.0
 
 
+def _recovered(network: Network, b: Tensor, layers: int | None) -> Tensor:
+    return ranks.by_rows(len(b), lambda own: network(b[own], layers).x)
+
+
 def squared_error(network: Network, batch: Batch, layers: int | None = None) -> Tensor:
-    return (network(batch.b, layers).x - batch.x).square().sum(1).mean()
+    return (_recovered(network, batch.b, layers) - batch.x).square().sum(1).mean()
 
 
 def nmse_db(x: Tensor, truth: Tensor) -> Tensor:
@@ -20,15 +25,17 @@ def nmse_db(x: Tensor, truth: Tensor) -> Tensor:
 
 
 def final_error(network: Network, batch: Batch, layers: int | None = None) -> Tensor:
-    return nmse_db(network(batch.b, layers).x, batch.x)
+    return nmse_db(_recovered(network, batch.b, layers), batch.x)
 
 
 def error_along_path(network: Network, batch: Batch, side: Batch | None = None) -> Tensor:
     """The error in dB over all layers, the later the heavier, plus a share of a `side` batch's."""
     x, b = batch if side is None else map(torch.cat, zip(batch, side, strict=True))
-    path = network(b, keep_path=True).path
-    assert path is not None
-    errors = (path - x[:, None]).square().sum(2) / x.square().sum(1, True) + ROUNDING
+
+    def squared_errors(own: slice) -> Tensor:
+        return (network(b[own], keep_path=True).path - x[own, None]).square().sum(2)
+
+    errors = ranks.by_rows(len(b), squared_errors) / x.square().sum(1, True) + ROUNDING
     weights = torch.arange(1, errors.shape[1] + 1).to(errors)
 
     def mean_db(errors: Tensor) -> Tensor:
@@ -46,6 +53,10 @@ def depth_to_tolerance(network: Network, batch: Batch, tol: float) -> Tensor:
     The error, not the residual: a dense least-squares solution has no residual after a few layers.
     A signal that runs out of layers is charged for those that it would still need.
     """
-    result = network(batch.b, tol=tol, truth=batch.x)
-    shortfall = (relative_error(result.x, batch.x) / tol).clamp_min(1).log()
-    return (result.layers + LAYERS_PER_NEPER * shortfall * (result.layers >= network.layers)).mean()
+
+    def depths(own: slice) -> Tensor:
+        result = network(batch.b[own], tol=tol, truth=batch.x[own])
+        shortfall = (relative_error(result.x, batch.x[own]) / tol).clamp_min(1).log()
+        return result.layers + LAYERS_PER_NEPER * shortfall * (result.layers >= network.layers)
+
+    return ranks.by_rows(len(batch.b), depths).mean()

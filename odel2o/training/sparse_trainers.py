@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from odel2o import ranks
+
 
 @dataclass
 class Phase:
@@ -77,15 +79,13 @@ class PhasedTrainer:
 
     @torch.no_grad()
     def _descend(self, phase: Phase, loss: Tensor, share: float) -> None:
-        if not loss.requires_grad:  # every signal met the tolerance at the start
-            return
-        found = torch.autograd.grad(loss, phase.parameters, materialize_grads=True)
+        found = ranks.gradients(loss, phase.parameters)
         by_parameter = dict(zip(phase.parameters, found, strict=True))
         gradients = list(found[: len(phase.rates)])
         for group in phase.factors:
             gradients.append(torch.stack([by_parameter[item] * item for item in group]).sum(0))
         norm = float(nn.utils.get_total_norm(gradients))
-        if not math.isfinite(norm):  # one diverged batch must not spoil the parameters
+        if not 0 < norm < math.inf:  # every signal met the tolerance at once, or one diverged
             return
         for tensor, gradient in zip(self.moved, gradients, strict=True):
             tensor.grad = gradient.contiguous() * min(1.0, phase.clip / max(norm, 1e-30))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.flows.conditions import convergence_margins, stability_margins
 from odel2o.flows.models import SplineFlow
 from odel2o.problems.family import Family
@@ -57,13 +58,13 @@ class SplineTrainer(OpenLoopTrainer):
             + CONVERGENCE_WEIGHT * slow.sum(dim=1).mean()
         )
         gradient = _clipped_gradient(penalty, self.parameters)
-        if stops.requires_grad and len(stops):
+        if len(stops):
             steps_taken = (stops - settings.t0) / settings.step
             gradient += _clipped_gradient((1 + steps_taken).log().mean(), self.parameters)
         self.parameters.grad = gradient
         self.adam.param_groups[0]["lr"] = (1 + math.cos(math.pi * progress)) / 2
         self.adam.step()
-        return {"stopping_time": float(solution.t.detach().mean()), "penalty": penalty.item()}
+        return {"stopping_time": float(solution.ends.mean()), "penalty": penalty.item()}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"adam": self.adam.state_dict()}
@@ -79,5 +80,5 @@ class SplineTrainer(OpenLoopTrainer):
 
 def _clipped_gradient(loss: Tensor, parameters: Tensor, longest: float = 0.05) -> Tensor:
     """A grazing crossing, or a step near instability, has an unbounded derivative."""
-    gradient = torch.autograd.grad(loss, parameters, retain_graph=True)[0].nan_to_num(0, 0, 0)
+    gradient = ranks.gradients(loss, [parameters], retain_graph=True)[0].nan_to_num(0, 0, 0)
     return gradient * (longest / gradient.norm().clamp(min=longest))

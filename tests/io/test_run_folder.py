@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from odel2o import InputError
 from odel2o.io import run_folder
-from odel2o.io.checkpoint import read_checkpoint, write_checkpoint
+from odel2o.io.checkpoint import pack_state, unpack_state
 from odel2o.io.run_folder import Run, read_run, write_run
 
 RUN = Run("optimizer", {"seed": 1}, {"p": torch.arange(3.0)}, {"name": "x"}, [{"step": 0}])
@@ -30,10 +30,8 @@ def test_a_run_comes_back_as_it_was_saved(tmp_path_factory, settings):
 
 
 @given(NESTED)
-def test_a_checkpoint_comes_back_as_it_was_saved(tmp_path_factory, state):
-    file = tmp_path_factory.mktemp("state") / "checkpoint"
-    write_checkpoint(file, [state, torch.ones(2)])
-    back, tensor = read_checkpoint(file)
+def test_a_checkpoint_comes_back_as_it_was_saved(state):
+    back, tensor = unpack_state(pack_state([state, torch.ones(2)]))
     assert back == state and tensor.tolist() == [1, 1]
 
 

@@ -57,7 +57,7 @@ def test_training_stops_and_keeps_the_best_when_validation_gets_worse():
 
     data = TrainingSet(torch.from_numpy(IMAGES), MASK, 0, False, True)
     trainer = Harmful(mri.AdmmNet(2, rho=1.0), data, HELD_OUT, 20, soap=False)
-    run = loop.train_run(trainer, "mri", {"seed": 0}, {}, None, progress=False)
+    run = loop.train_run(trainer, "mri", {"seed": 0}, {}, loop.Destination(), progress=False)
     assert run.summary["steps"] == PATIENCE
     assert not run.tensors["log_rho"].any()
 

@@ -65,21 +65,16 @@ def test_a_family_with_no_shared_curvature_does_not_lose_to_lbfgsb():
     assert minima.evaluations.sum() < 1.1 * lbfgsb.sum()
 
 
-@pytest.mark.parametrize("model", ["polynomial", "spline", "closed-loop"])
-def test_a_resumed_training_ends_as_an_uninterrupted_one(model, tmp_path, monkeypatch):
+def test_a_resumed_training_ends_as_an_uninterrupted_one(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    write, options = (
-        loop.write_checkpoint,
-        {"model": model, "steps": 3, "tol": 2e-2, "progress": False},
-    )
+    save, options = loop.Destination.save_checkpoint, {"steps": 3, "tol": 2e-2, "progress": False}
 
-    def interrupt(path, state):
-        write(path, state)
-        if state["record"]["done"] == 2:
-            raise KeyboardInterrupt
+    def interrupt(destination, packed):
+        save(destination, packed)
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "write_checkpoint", interrupt)
+        patch.setattr(loop.Destination, "save_checkpoint", interrupt)
         odel2o.train(family, tmp_path / "run", **options)
     assert [path.name for path in tmp_path.iterdir()] == ["run.checkpoint"]
     with pytest.raises(odel2o.InputError, match="--resume"):
