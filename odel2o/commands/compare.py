@@ -78,7 +78,7 @@ def compare(
         report = Path(run) / REPORT
     if report is not None:
         write_json(Path(report) / "compare.json", results)
-        save_figures(Path(report), model, results, outcomes, batch, x0)
+        save_figures(Path(report), model, results, outcomes, *batch.narrowed(x0)[:2])
     return results
 
 

@@ -29,6 +29,13 @@ class Splits:
     scale: np.ndarray
     record: dict[str, Any]  # what a run keeps, to read the same data again
 
+    def training_halves(self, seed: int) -> tuple[Rows, Rows]:
+        """Both scaled by the first alone, so the second meets rare columns as later data will."""
+        order = np.random.default_rng(seed).permutation(len(self.train))
+        first, second = (self.train[half] for half in np.array_split(order, 2))
+        scale = column_scale(first.features, empty=1 / self.scale)
+        return scaled(first, scale), scaled(second, scale)
+
 
 def load_splits(
     data: PathLike,

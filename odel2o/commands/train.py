@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 
 from odel2o.commands.data import family_of, load_splits
@@ -59,8 +58,7 @@ def train(
         source, fixed = splits.record, {"column_scale": torch.from_numpy(splits.scale)}
         family = family_of(recorded, splits.train, place)
         if len(splits.train) >= 2 * HOLDOUT_TASKS * rows:
-            order = np.random.default_rng(chosen.seed).permutation(len(splits.train))
-            first, second = (splits.train[half] for half in np.array_split(order, 2))
+            first, second = splits.training_halves(chosen.seed)
             holdout = family_of(recorded, first, place), family_of(recorded, second, place)
     trainer: Trainer
     with torch.enable_grad():

@@ -16,7 +16,7 @@ import scipy.sparse
 from odel2o.errors import InputError
 
 MAX_TEXT_BYTES = 2**31
-MAX_COLUMNS = 10**6
+MAX_COLUMNS = 4 * 10**6
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 PIECE_BYTES = 2**24
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.flows.metric import Metric
 from odel2o.optimizers import baselines
-from odel2o.optimizers.search import Oracle, oracle_of
+from odel2o.optimizers.search import Oracle, Policy, oracle_of
 from odel2o.problems.family import smoothness
 from odel2o.problems.linear import LinearTasks
 from odel2o.problems.tasks import host_array
@@ -83,11 +83,14 @@ def run_baseline(
 def _lbfgsb(
     tasks: LinearTasks, x0: Tensor, tol: float, limit: int, metric: Metric | None
 ) -> Outcome:
+    tasks, x0, support = tasks.narrowed(x0)
     oracles = [oracle_of(tasks.single(task), x0[:1]) for task in range(tasks.size)]
+    metric = Policy(metric=metric).on(support).metric
+    metrics = [metric and metric.of_task(task) for task in range(tasks.size)]
 
     def run() -> np.ndarray:
-        starts = zip(oracles, host_array(x0), strict=True)
-        traces = [baselines.run_lbfgsb(oracle, x, tol, limit, metric) for oracle, x in starts]
+        starts = zip(oracles, host_array(x0), metrics, strict=True)
+        traces = [baselines.run_lbfgsb(oracle, x, tol, limit, p) for oracle, x, p in starts]
         norms = np.full((max(map(len, traces)), len(traces)), np.nan)
         for task, trace in enumerate(traces):
             norms[: len(trace), task] = trace
@@ -100,10 +103,12 @@ def _first_order(
     tasks: LinearTasks, x0: Tensor, values: bool = False
 ) -> tuple[Oracle, np.ndarray, np.ndarray]:
     """An oracle, the starts and 1/L. A method that ignores values does not pay for them."""
+    rate = 1 / host_array(smoothness(tasks, x0.device))
+    tasks, x0, _ = tasks.narrowed(x0)
     oracle, host, unused = oracle_of(tasks, x0), tasks.host, np.zeros(len(x0))
     if host is not None and x0.device.type == "cpu" and not values:
 
         def oracle(x: np.ndarray, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return unused, host.gradient(x, active)
 
-    return oracle, host_array(x0), 1 / host_array(smoothness(tasks, x0.device))
+    return oracle, host_array(x0), rate

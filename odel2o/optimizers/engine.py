@@ -169,8 +169,8 @@ def advance(
     gradients: Array,
     schedule: Array,
     gains: Array,
-    scale: Array,
-    basis: Array,
+    scales: Array,
+    bases: Array,
     basis_gains: Array,
     tol: float,
     noise: float,
@@ -178,13 +178,15 @@ def advance(
 ) -> None:
     """Given the objective at `points`, overwrite them with the next ones to evaluate.
 
-    `noise` is the relative error of a value; below it, slopes judge a step.
+    `noise` is the relative error of a value; below it, slopes judge a step. The metric is one
+    for all tasks, or one for each.
     """
     for row in range(len(progress)):
         task, own, pairs = progress[row], vectors[row], all_pairs[row]
         if task.status != RUNNING:
             continue
         x, value, g = points[row], values[row], gradients[row]
+        scale, basis = scales[row % len(scales)], bases[row % len(bases)]
         norm, pg = np.sqrt(_dot(g, g)), np.empty(len(g))
         for i in range(len(g)):
             pg[i] = scale[i] * g[i]

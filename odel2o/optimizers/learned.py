@@ -85,12 +85,11 @@ def as_optimizer(run: PathLike | LearnedOptimizer) -> LearnedOptimizer:
 def minimize(
     policy: Policy, tasks: Tasks, x0: Any, tol: float, limit: int, safeguard: bool = True
 ) -> Minima:
-    x0 = torch.as_tensor(x0)
-    oracle = oracle_of(tasks, x0)
+    tasks, local, support = tasks.narrowed(x0 := torch.as_tensor(x0))
     if limit < 1:
         raise InputError(f"max_evaluations must be at least 1, got {limit}")
-    search = Search(policy, host_array(x0), tol, x0.element_size(), safeguard)
-    norms = drive(search, oracle, limit)
+    search = Search(policy.on(support), host_array(local), tol, x0.element_size(), safeguard)
+    norms = drive(search, oracle_of(tasks, local), limit)
     progress = search.progress
     numbers = search.best, progress["value"].copy(), np.linalg.norm(search.best_gradient, axis=1)
     counts = (
@@ -102,6 +101,7 @@ def minimize(
     converged, evaluations, handed_over = (
         torch.from_numpy(array).to(x0.device) for array in counts
     )
+    x = x if support is None else support.put(x, x0)
     return Minima(x, value, gradient_norm, converged, evaluations, handed_over, norms)
 
 

@@ -1,7 +1,7 @@
 """A running minimisation of a batch of tasks, and the loop that feeds any method."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.flows.metric import Metric
 from odel2o.optimizers import engine
+from odel2o.problems.support import Support
 from odel2o.problems.tasks import Tasks, host_array
 
 Oracle = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -33,6 +34,20 @@ class Policy:
     def learned_steps(self) -> int:
         return len(self.schedule) or len(self.gains)
 
+    def check(self, dimension: int) -> None:
+        if self.metric is not None and self.metric.scale.shape[-1] != dimension:
+            raise InputError(
+                f"this optimizer was trained for dimension {len(self.metric.scale)}, "
+                f"but the problem has dimension {dimension}"
+            )
+
+    def on(self, support: Support | None) -> "Policy":
+        """The same steps in each task's local coordinates."""
+        if support is None or self.metric is None:
+            return self
+        self.check(support.dimension)
+        return replace(self, metric=self.metric.on_columns(support.columns, support.present))
+
 
 class Method(Protocol):
     """Asks for the objective at `points` of the `active` tasks, until none is."""
@@ -51,11 +66,7 @@ class Search:
     ) -> None:
         count, dimension = x0.shape
         metric = policy.metric or Metric.identity(dimension)
-        if len(metric.scale) != dimension:
-            raise InputError(
-                f"this optimizer was trained for dimension {len(metric.scale)}, "
-                f"but the problem has dimension {dimension}"
-            )
+        policy.check(dimension)
         if count > 1 and count * dimension > MAX_BATCH_NUMBERS:
             raise InputError(
                 f"{count} tasks of dimension {dimension} are past the limit of "
@@ -71,7 +82,8 @@ class Search:
         self.progress["scale"] = policy.schedule[0, 2] if open_loop else 1.0
         self.vectors = np.zeros((count, 5, dimension))
         self.pairs = np.empty((count, engine.MEMORY, 3, dimension))
-        learned = policy.schedule, policy.gains, metric.scale, metric.basis, metric.gains
+        scales, bases = np.atleast_2d(metric.scale), np.array(metric.basis, ndmin=3, copy=None)
+        learned = policy.schedule, policy.gains, scales, bases, metric.gains
         self.constants = (*learned, float(tol), NOISE[max(itemsize, 4)], guarded)
 
     @property

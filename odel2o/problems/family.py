@@ -20,6 +20,7 @@ LOSSES = ("logistic", "lp")
 TEST_SHARE = 0.3
 LARGEST_TASK_SHARE = 0.75  # of the rows at hand, so that tasks still differ
 FEWEST_ROWS = 8
+MAX_NUMBERS = 2**30
 
 
 @dataclass
@@ -34,7 +35,12 @@ class RowFamily:
     device: str | torch.device = "cpu"
 
     def __call__(self, count: int, rng: np.random.Generator) -> tuple[LinearTasks, Tensor]:
-        size = min(self.size, len(self.rows))
+        size, columns = min(self.size, len(self.rows)), self.rows.features.shape[1]
+        if count * max(columns, size * self.rows.features.size // len(self.rows)) > MAX_NUMBERS:
+            raise InputError(
+                f"{count} tasks of {size:,} rows and {columns:,} columns are past the limit of "
+                f"{MAX_NUMBERS:,} numbers at a time: take fewer tasks, or train with fewer --rows"
+            )
         draws = [np.sort(rng.choice(len(self.rows), size, replace=False)) for _ in range(count)]
         tasks = self.tasks([self.rows[draw] for draw in draws])
         return tasks, starting_point(tasks, self.device)
@@ -56,13 +62,12 @@ def smoothness(tasks: LinearTasks, device: str | torch.device = "cpu") -> Tensor
 def starting_point(tasks: LinearTasks, device: str | torch.device = "cpu") -> Tensor:
     """x0 = u - g(u) / L."""
     u = _uniform(tasks, device)
-    return u - tasks.gradient(u) / smoothness(tasks, device)[:, None]
+    return tasks.gradient(u).div_(-smoothness(tasks, device)[:, None]).add_(u)
 
 
 def _uniform(tasks: LinearTasks, device: str | torch.device) -> Tensor:
-    return torch.full(
-        (tasks.size, tasks.dimension), 1 / tasks.dimension, dtype=torch.float64, device=device
-    )
+    entry = torch.tensor(1 / tasks.dimension, dtype=torch.float64, device=device)
+    return entry.expand(tasks.size, tasks.dimension)
 
 
 def encode_labels(parts: list[Rows], loss: str, source: str) -> list[Rows]:
@@ -107,11 +112,11 @@ def task_size(wanted: int, *parts: Rows) -> int:
     return min(wanted, int(fewest * LARGEST_TASK_SHARE))
 
 
-def column_scale(features: Any) -> np.ndarray:
-    """Each column's largest absolute value; 1 for an empty column."""
+def column_scale(features: Any, empty: Any = 1.0) -> np.ndarray:
+    """Each column's largest absolute value, or `empty` where that is zero."""
     largest = abs(features).max(axis=0)
     largest = largest.toarray() if scipy.sparse.issparse(largest) else largest
-    return np.where(largest > 0, largest, 1.0).ravel()
+    return np.where(largest > 0, largest, empty).ravel()
 
 
 def scaled(rows: Rows, scale: np.ndarray) -> Rows:

@@ -12,6 +12,7 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.problems.linear_storage import DENSE_SPEED_UP, KernelOracle, TorchRows
 from odel2o.problems.losses import LOGISTIC, loss_curvature, loss_slope, loss_value
+from odel2o.problems.support import Support, narrowed
 from odel2o.problems.tasks import HostEvaluation, Tasks, host_array, host_hessian_product
 
 
@@ -45,6 +46,7 @@ class LinearTasks(Tasks):
         if self.kernels:
             self.host = KernelOracle(matrix, labels, offsets, self.power, self.l2)
         self._on_devices: dict[tuple[torch.device, torch.dtype], TorchRows] = {}
+        self._narrowed: list[Any] = []  # filled once, and shared with `with_power`'s copies
 
     def rows_of(self, task: int) -> tuple[Any, np.ndarray]:
         rows = slice(self.offsets[task], self.offsets[task + 1])
@@ -58,7 +60,24 @@ class LinearTasks(Tasks):
         part, offsets = copy.copy(self), self.offsets[tasks.start : tasks.stop + 1]
         rows = slice(offsets[0], offsets[-1])
         part._store(self.matrix[rows], self.labels[rows], offsets - offsets[0])
+        if self._narrowed == [None]:
+            part._narrowed.append(None)
         return part
+
+    def narrowed(self, x: Tensor) -> tuple["LinearTasks", Tensor, Support | None]:
+        self.check(x)
+        if not self._narrowed:
+            self._narrowed.append(narrowed(self.matrix, self.offsets, self.l2))
+        if (found := self._narrowed[0]) is None:
+            return self, x, None
+        (matrix, support), local = found, copy.copy(self)
+        local._store(matrix, self.labels, self.offsets)
+        local._narrowed.append(None)
+        return local, support.take(x), support
+
+    def largest_eigenvalue(self, x: Tensor, tol: float = 1e-8) -> Tensor:
+        tasks, x, _ = self.narrowed(x)
+        return Tasks.largest_eigenvalue(tasks, x, tol)
 
     def with_power(self, power: float) -> "LinearTasks":
         """The same rows under another loss, sharing their memory."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from odel2o.errors import InputError
+from odel2o.problems.support import Support
 
 LANCZOS_STEPS = 60
 DIAGONAL_PROBES = 128
@@ -49,6 +50,11 @@ class Tasks(ABC):
     def select(self, tasks: slice) -> "Tasks | None":
         """Some of the tasks, if they can be evaluated without the rest."""
         return None
+
+    def narrowed(self, x: Tensor) -> tuple["Tasks", Tensor, Support | None]:
+        """The tasks and x in the local coordinates of their support, if they have a small one."""
+        self.check(x)
+        return self, x, None
 
     def hessian_diagonal(self, x: Tensor) -> Tensor:
         """Hutchinson's estimate, from seeded random signs."""

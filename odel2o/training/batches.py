@@ -10,22 +10,25 @@ from torch import Tensor
 from odel2o import ranks
 from odel2o.errors import SolveError
 from odel2o.optimizers.learned import DEFAULT_EVALUATIONS, Minima, minimize
-from odel2o.optimizers.search import Policy, fractional_evaluations
+from odel2o.optimizers.search import Policy, Search, drive, fractional_evaluations, oracle_of
 from odel2o.problems.family import Family
-from odel2o.problems.tasks import Tasks
+from odel2o.problems.support import Support
+from odel2o.problems.tasks import Tasks, host_array
 
 
 @dataclass
 class Batch:
+    """With a `support`, the tasks and their starts are in its local coordinates."""
+
     tasks: Tasks
     x0: Tensor
+    support: Support | None = None
     _own: Tasks | None = field(default=None, init=False)
 
     @classmethod
     def draw(cls, family: Family, count: int, rng: np.random.Generator) -> "Batch":
         tasks, x0 = family(count, rng)
-        tasks.check(x0 := torch.as_tensor(x0))
-        return cls(tasks, x0)
+        return cls(*tasks.narrowed(torch.as_tensor(x0)))
 
     def shared(self, function: Callable[["Batch"], Tensor]) -> Tensor:
         """`function(self)`, which gives a row for each task, with the tasks shared out."""
@@ -34,7 +37,8 @@ class Batch:
             self._own = self._own or self.tasks.select(rows)
             if self._own is None:
                 return function(self)[rows]
-            return function(Batch(self._own, self.x0[rows]))
+            support = None if self.support is None else self.support.select(rows)
+            return function(Batch(self._own, self.x0[rows], support))
 
         return function(self) if ranks.count() == 1 else ranks.by_rows(len(self.x0), on_rows)
 
@@ -55,14 +59,18 @@ class Batch:
 
     def costs(self, policy: Policy, tol: float, limit: int, safeguard: bool = True) -> np.ndarray:
         """Each task's evaluations to the tolerance, as a real number."""
-        return self.shared(
-            lambda part: torch.from_numpy(part.local_costs(policy, tol, limit, safeguard))
-        ).numpy()
 
-    def local_costs(
+        def of(part: Batch) -> Tensor:
+            return torch.from_numpy(part.own_costs(policy.on(part.support), tol, limit, safeguard))
+
+        return self.shared(of).numpy()
+
+    def own_costs(
         self, policy: Policy, tol: float, limit: int, safeguard: bool = True
     ) -> np.ndarray:
-        norms = minimize(policy, self.tasks, self.x0, tol, limit, safeguard).norms
+        """`costs` in this process alone, for a policy that is already on the support."""
+        search = Search(policy, host_array(self.x0), tol, self.x0.element_size(), safeguard)
+        norms = drive(search, oracle_of(self.tasks, self.x0), limit)
         return fractional_evaluations(
             np.pad(norms, ((0, limit - len(norms)), (0, 0)), constant_values=np.nan), tol
         )

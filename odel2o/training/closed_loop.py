@@ -3,7 +3,8 @@
 Derivatives through closed-loop steps are too rough to follow, so this uses values alone.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,13 @@ LATE_GAIN_LIMIT = 1.5  # twice the secant step would gain nothing on a quadratic
 PAIRS_PER_STEP, FIRST_SPREAD = 6, 0.3
 HANDOVER_GAIN = 0.9
 HORIZON_SLACK, LONGEST_HORIZON = 1.5, 200
+
+
+class Trial(NamedTuple):
+    cost: float
+    choice: dict[str, float]
+    metric: Metric | None
+    logs: np.ndarray
 
 
 class ClosedLoopTrainer:
@@ -75,38 +83,43 @@ class ClosedLoopTrainer:
         )
 
     def _choose_metric(self) -> None:
-        trials = [self._trial(None, {})]
+        good: list[Trial] = []
+        for trial in self._trials():  # the others go at once, as a wide metric is large
+            least = min(other.cost for other in (*good, trial))
+            good = [other for other in (*good, trial) if other.cost <= GOOD_ENOUGH * least]
+        _, self.choice, self.metric, self.logs = max(
+            good, key=lambda trial: (trial.choice.get("floor", 1), -trial.cost)
+        )
+
+    def _trials(self) -> Iterator[Trial]:
+        yield self._trial(None, {})
         if self.settings.metric:
             batch = Batch.draw(self.fit_family, METRIC_TASKS, self._rng(1))
             for place in PLACES:
-                hessian, costs = self._hessian(batch, place), [np.inf]
+                hessian, least = self._hessian(batch, place), np.inf
                 for floor in FLOORS:
-                    trials.append(
-                        self._trial(hessian.metric(floor), {"place": place, "floor": floor})
-                    )
-                    if trials[-1][0] > 1.2 * min(costs):
+                    trial = self._trial(hessian.metric(floor), {"place": place, "floor": floor})
+                    yield trial
+                    if trial.cost > 1.2 * least:
                         break
-                    costs.append(trials[-1][0])
-        least = min(trial[0] for trial in trials)
-        good = [trial for trial in trials if trial[0] <= GOOD_ENOUGH * least]
-        _, self.choice, self.metric, self.logs = max(
-            good, key=lambda trial: (trial[1].get("floor", 1), -trial[0])
-        )
+                    least = min(least, trial.cost)
 
-    def _trial(
-        self, metric: Metric | None, choice: dict[str, float]
-    ) -> tuple[float, dict[str, float], Metric | None, np.ndarray]:
+    def _trial(self, metric: Metric | None, choice: dict[str, float]) -> Trial:
         logs = np.zeros_like(self.logs)
         logs[0, 1] = np.log(self._newton_length(metric))
-        return float(self._costs(self.validation, logs, metric).mean()), choice, metric, logs
+        return Trial(float(self._costs(self.validation, logs, metric).mean()), choice, metric, logs)
 
     @torch.no_grad()
     def _newton_length(self, metric: Metric | None) -> float:
         """The typical multiple of -P g that minimises the quadratic model at the start."""
         tasks, x0 = self.validation.tasks, self.validation.x0
         g = direction = tasks.gradient(x0)
-        if metric is not None:
-            rows = [metric.factor(metric.factor_transposed(row)) for row in host_array(g)]
+        if (metric := Policy(metric=metric).on(self.validation.support).metric) is not None:
+            own = map(metric.of_task, range(len(g)))
+            rows = [
+                p.factor(p.factor_transposed(row))
+                for p, row in zip(own, host_array(g), strict=True)
+            ]
             direction = torch.from_numpy(np.stack(rows)).to(g)
         lengths = (g * direction).sum(dim=1) / (
             direction * tasks.hessian_product(x0, direction)
@@ -127,8 +140,9 @@ class ClosedLoopTrainer:
         candidates[:, -1] = candidates[:, -1].clip(max=np.log(LATE_GAIN_LIMIT))
 
         def mean_costs(rows: slice) -> Tensor:
-            policies = (_policy(logs, self.metric) for logs in candidates[rows])
-            costs = [batch.local_costs(p, self.settings.tol, self.limit).mean() for p in policies]
+            metric = Policy(metric=self.metric).on(batch.support).metric
+            policies = (_policy(logs, metric) for logs in candidates[rows])
+            costs = [batch.own_costs(p, self.settings.tol, self.limit).mean() for p in policies]
             return torch.tensor(costs, dtype=torch.float64)
 
         costs = ranks.by_rows(len(candidates), mean_costs).numpy()

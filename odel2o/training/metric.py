@@ -17,22 +17,33 @@ UNSEEN = 1e-10  # of the largest eigenvalue
 class MeanHessian:
     """The Hessian at one point of each task, averaged over the tasks."""
 
+    @torch.no_grad()
     def __init__(self, batch: Batch, points: Tensor) -> None:
-        self.tasks, self.points = batch.tasks, points
+        self.tasks, self.support, self.points = batch.tasks, batch.support, points
         dimension = points.shape[1]
-        self.full = dimension <= LARGEST_FULL_DIMENSION
-        with torch.no_grad():
-            if self.full:
-                self.spectrum, vectors = np.linalg.eigh(self.multiply(np.eye(dimension)))
-                self.basis = np.ascontiguousarray(vectors.T)
-            else:
-                self.spectrum = host_array(self.tasks.hessian_diagonal(points).mean(dim=0))
+        self.full = batch.support is None and dimension <= LARGEST_FULL_DIMENSION
+        if batch.support is not None:
+            self.support, self.places = batch.support.packed()
+            dimension = self.support.dimension
+        if self.full:
+            self.spectrum, vectors = np.linalg.eigh(self.multiply(np.eye(dimension)))
+            self.basis = np.ascontiguousarray(vectors.T)
+        else:
+            diagonals = self.tasks.hessian_diagonal(points)
+            self.spectrum = host_array(self._mean(diagonals, np.ones(dimension)))
+
+    def _mean(self, products: Tensor, direction: np.ndarray) -> Tensor:
+        if self.support is None:
+            return products.mean(dim=0)
+        mean = self.support.mean(host_array(products), self.support.l2 * direction)
+        return torch.from_numpy(mean)
 
     @torch.no_grad()
     def multiply(self, rows: np.ndarray) -> np.ndarray:
         def product(row: np.ndarray) -> Tensor:
-            direction = torch.from_numpy(row).to(self.points).expand_as(self.points)
-            return self.tasks.hessian_product(self.points, direction).mean(dim=0)
+            direction = torch.from_numpy(row).to(self.points).expand(len(self.points), -1)
+            local = direction if self.support is None else self.support.take(direction)
+            return self._mean(self.tasks.hessian_product(self.points, local), row)
 
         return host_array(
             ranks.by_rows(len(rows), lambda own: torch.stack([product(row) for row in rows[own]]))
@@ -49,16 +60,18 @@ class MeanHessian:
             )
         scale = curvature**-0.5
         basis = np.random.default_rng(0).normal(size=(LOW_RANK, len(scale)))
+        if self.support is not None:
+            basis[:, -1] = 0  # it stands for many columns
         for _ in range(SUBSPACE_PASSES):
             basis = np.linalg.qr((scale * self.multiply(scale * basis)).T)[0].T
         values, vectors = np.linalg.eigh(basis @ (scale * self.multiply(scale * basis)).T)
         # The leading directions are brought down to the level of the rest.
         rest = max(values[0], floor * values[-1], 1e-300)
-        return Metric(
-            scale / np.sqrt(rest),
-            np.ascontiguousarray(vectors.T @ basis),
-            rest / np.maximum(values, rest),
-        )
+        scale, basis = scale / np.sqrt(rest), np.ascontiguousarray(vectors.T @ basis)
+        if self.support is not None:
+            basis[:, -1] = 0
+            scale, basis = scale[self.places], basis.take(self.places, axis=1)
+        return Metric(scale, basis, rest / np.maximum(values, rest))
 
 
 def _bounded(spectrum: np.ndarray, floor: float) -> np.ndarray:
