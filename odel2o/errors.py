@@ -21,6 +21,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise Odel2oError(
-            f"this needs {module}: run pip install '.[{extra}]' in odel2o's folder"
-        ) from error
+        raise Odel2oError(f"this needs {module}: run pip install 'odel2o[{extra}]'") from error

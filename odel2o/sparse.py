@@ -13,7 +13,7 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.io.arrays import read_array
 from odel2o.io.files import PathLike, describe_file, write_npy
-from odel2o.io.run_folder import REPORT, Run, read_run
+from odel2o.io.run_folder import REPORT, Run, check_output, read_run
 from odel2o.problems.devices import usable_device
 from odel2o.problems.sparse_dictionary import Dictionary, gaussian_dictionary
 from odel2o.problems.sparse_signals import SignalSource, typical_nonzeros
@@ -123,7 +123,7 @@ def solve(
     the trained one. `key` names the measurements inside their file.
     """
     if out is not None:
-        _check_output(Path(out), [measurements, dictionary])
+        check_output(out, (".npy",), [measurements, dictionary])
     model = _model(run)
     if dictionary is not None:
         model = model.with_dictionary(_array(dictionary))
@@ -230,10 +230,3 @@ def _training_signals(model: SparseModel) -> Tensor | None:
             "give test signals"
         )
     return model.dictionary.signals(read_array(path))
-
-
-def _check_output(out: Path, inputs: list[Any]) -> None:
-    if out.suffix.lower() != ".npy" or out.is_dir():
-        raise InputError(f"the output must be a .npy file, got {out}")
-    if any(_is_path(source) and Path(source).resolve() == out.resolve() for source in inputs):
-        raise InputError(f"{out} is an input: choose another output file")

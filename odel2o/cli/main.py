@@ -1,9 +1,11 @@
 """The odel2o command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from odel2o import __version__
 from odel2o.cli import mri, num, optimizer, sparse
 from odel2o.errors import Odel2oError
 
@@ -18,6 +20,21 @@ app.add_typer(optimizer.app)
 app.add_typer(sparse.app, name="sparse")
 app.add_typer(mri.app, name="mri")
 app.add_typer(num.app, name="num")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"odel2o {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

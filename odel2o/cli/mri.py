@@ -1,5 +1,6 @@
 """odel2o mri train | reconstruct | compare."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,7 +43,7 @@ def train(
         str | None, Option(help="soap or adam for adaptive; adam or lbfgs for admm-net.")
     ] = None,
     steps: Annotated[
-        int | None, Option(help="4000 for adaptive, 1500 for admm-net, 50 for lbfgs.")
+        int | None, Option(help="2000 for adaptive, 1500 for admm-net, 50 for lbfgs.")
     ] = None,
     batch: Annotated[
         int | None, Option(help="Images, or stacks of crops, in a step. Processes share them.")
@@ -70,7 +71,7 @@ def train(
 
     with training(out):
         mri.train(**arguments)
-        print(f"Saved {out}. To see it beside the baselines: odel2o mri compare {out}")
+        print(f"Saved {out}. Next: odel2o mri compare {shlex.quote(str(out))}")
 
 
 @app.command()

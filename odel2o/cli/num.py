@@ -1,5 +1,7 @@
 """odel2o num: allocate network rates."""
 
+import shlex
+import sys
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -69,7 +71,8 @@ def train(
 
     with training(out):
         trained = num.train(**arguments)
-        print(f"Saved {trained!r} in {out}. Next: odel2o num compare {out}")
+        print(f"Saved {out}, a {trained.describe()}.")
+        print(f"Next: odel2o num compare {shlex.quote(str(out))}")
 
 
 @app.command()
@@ -124,6 +127,8 @@ def solve(
     if figure is not None:
         plot_utilisation(figure, answer.network, answer.utilisation[0], answer.prices[0])
     for warning in caught:
+        if warning.category is UserWarning:
+            print(f"Warning: {warning.message}", file=sys.stderr)
         if warning.category is NotCertified:
             raise SolveError(f"{warning.message}. {out} holds the best feasible rates found")
 

@@ -1,5 +1,6 @@
 """odel2o demo, train, compare, fit and certify."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,11 +32,11 @@ Tolerance = Annotated[
 
 
 @app.command()
-def demo(out: OutFolder = Path("runs/demo")) -> None:
+def demo(out: OutFolder = Path("runs/demo"), device: Device = "cpu") -> None:
     """Train and compare on bundled data; needs no network."""
     from odel2o.report.optimizer import print_comparison
 
-    _show(odel2o.demo(out), print_comparison, out, as_json=False)
+    _show(odel2o.demo(out, device=device), print_comparison, out, as_json=False)
 
 
 @app.command()
@@ -50,6 +51,9 @@ def train(
     l2: Annotated[float, typer.Option(help="Adds l2 |x|^2 / 2, on the scaled columns.")] = 0.0,
     power: Annotated[float, typer.Option(help="The p of lp.")] = 4.0,
     label: Label = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(help="A table's column to leave out. May be repeated.")
+    ] = None,
     first_rows: Annotated[
         int | None, typer.Option(help="Train on these, test on the rest.")
     ] = None,
@@ -63,10 +67,12 @@ def train(
     resume: Resume = False,
 ) -> None:
     """Train an optimizer on random subsets of DATA's rows."""
-    arguments = dict(locals())
+    arguments = locals() | {"ignore": ignore or ()}
+    from odel2o.commands.data import describe_reading
+
     with training(out):
-        steps = odel2o.train(**arguments).run.summary["steps"]
-        print(f"Saved {out} after {steps} training steps. Next: odel2o compare {out}")
+        print(describe_reading(odel2o.train(**arguments).run.data))
+        print(f"Saved {out}. Next: odel2o compare {shlex.quote(str(out))}")
 
 
 @app.command()
@@ -97,8 +103,12 @@ def fit(
     label: Label = None,
     device: Device = "cpu",
 ) -> None:
-    """Fit all rows of DATA, and save the coefficients in the data's own units."""
+    """Fit all rows of DATA, and save the coefficients in the data's own units.
+
+    There is no intercept: to get one, give the data a column of ones.
+    """
     result = odel2o.fit(run, data, out, tol=tol, label=label, device=device)
+    print(result.reading)
     print(
         f"Saved {len(result.coefficients)} coefficients to {out}: loss {result.loss:.6g}, "
         f"gradient norm {result.gradient_norm:.2g}, {result.evaluations} evaluations."
@@ -110,12 +120,14 @@ def certify(
     run: RunFolder,
     steps: Annotated[int, typer.Option(help="Of the worst-case bound; 0 skips it.")] = 10,
     smoothness: Annotated[float | None, typer.Option(help="L; by default, training's.")] = None,
+    device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Say which convergence and stability conditions a run meets, and its worst case."""
     from odel2o.report.certificate import print_certificate
 
-    _show(odel2o.certify(run, steps=steps, smoothness=smoothness), print_certificate, run, as_json)
+    results = odel2o.certify(run, steps=steps, smoothness=smoothness, device=device)
+    _show(results, print_certificate, run, as_json)
 
 
 def _show(results: Any, print_results: Callable[[Any], None], run: Path, as_json: bool) -> None:

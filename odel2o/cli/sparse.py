@@ -73,7 +73,8 @@ def train(
             print(f"Zero columns, whose coefficients will be 0 (counting from 1): {listed}")
         seconds = trained.provenance["summary"]["seconds"]
         print(
-            f"Trained {trained.settings.model} in {seconds:.0f} s. "
+            f"Trained {trained.settings.model} for a {trained.dictionary.rows} x "
+            f"{trained.dictionary.columns} dictionary in {seconds:.0f} s. "
             f"Measure it with: odel2o sparse compare {shlex.quote(str(out))}"
         )
 
@@ -103,7 +104,7 @@ def solve(
 
     _, residual, depth = sparse.solve(**arguments, progress=True)
     print(
-        f"Wrote {residual.size:,} signals to {out}. Layers: {depth.mean():.1f} on average. "
+        f"Wrote {out}. Signals: {residual.size:,}. Layers: {depth.mean():.1f} on average. "
         f"Relative residual: median {np.median(residual):.2g}, worst {residual.max():.2g}."
     )
     if tol is not None and (missed := np.count_nonzero(residual > tol)):

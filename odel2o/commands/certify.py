@@ -15,19 +15,24 @@ from odel2o.io.run_folder import REPORT
 from odel2o.optimizers import engine
 from odel2o.optimizers.learned import LearnedOptimizer, as_optimizer
 from odel2o.optimizers.worst_case import classical_schedules, worst_case
+from odel2o.problems.devices import usable_device
 from odel2o.report.certificate import save_conditions
 
 MAX_WORST_CASE_STEPS = 30
 
 
 def certify(
-    run: PathLike | LearnedOptimizer, *, steps: int = 10, smoothness: float | None = None
+    run: PathLike | LearnedOptimizer,
+    *,
+    steps: int = 10,
+    smoothness: float | None = None,
+    device: str = "cpu",
 ) -> dict[str, Any]:
     """Say where the conditions hold and, with PEPit, bound the first `steps` steps' worst case.
 
     `smoothness` is L. By default it is the largest Hessian eigenvalue that training met at a start.
     """
-    model = as_optimizer(run)
+    model, place = as_optimizer(run), usable_device(device)
     if not 0 <= steps <= MAX_WORST_CASE_STEPS:
         raise InputError(f"steps must be from 0 to {MAX_WORST_CASE_STEPS}, got {steps}")
     if smoothness is not None and not 0 < smoothness < np.inf:
@@ -47,7 +52,9 @@ def certify(
         results["smoothness"] = smoothness = smoothness or float(largest[0])
         grid = model.flow.t0 + model.flow.step * torch.arange(len(policy.schedule) + 1).double()
         met = torch.from_numpy(np.interp(grid, times, largest))
-        margins = _margins(model.flow, model.run.settings["scheme"], grid, met, smoothness)
+        margins = _margins(
+            model.flow, model.run.settings["scheme"], grid.to(place), met.to(place), smoothness
+        )
         results["conditions"] = [
             {"condition": name, "holds": _ranges(grid, margin >= -1e-9)}
             for name, margin in margins.items()
@@ -65,12 +72,13 @@ def _margins(
 ) -> dict[str, Tensor]:
     positive, growth = convergence_margins(flow, t).detach().unbind(-1)
     bearable = stable_curvature(flow, t, scheme)
-    return {
+    margins = {
         "convergence: w > 0": positive,
         "convergence: t w' <= (a - 3) w": growth,
         "stable at the curvature met in training": 1 - met / bearable,
         f"stable at every curvature up to L = {smoothness:.4g}": 1 - smoothness / bearable,
     }
+    return {name: margin.cpu() for name, margin in margins.items()}
 
 
 def _ranges(t: Tensor, holds: Tensor) -> list[list[float]]:

@@ -1,5 +1,7 @@
 """From DATA to the scaled training and test rows of the benchmark protocol."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,9 +19,11 @@ from odel2o.problems.family import (
     scaled,
     split_rows,
     task_size,
+    unit_of_targets,
 )
 
 BUNDLED = "digits"
+NAMES_SHOWN = 8
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Splits:
     train: Rows
     test: Rows
     scale: np.ndarray
+    target_scale: float
     record: dict[str, Any]  # what a run keeps, to read the same data again
 
     def training_halves(self, seed: int) -> tuple[Rows, Rows]:
@@ -44,17 +49,29 @@ def load_splits(
     first_rows: int | None = None,
     label: str | None = None,
     known: Columns | None = None,
+    ignore: Sequence[str] = (),
+    target_scale: float | None = None,
 ) -> Splits:
-    parts, record = read_rows(data, loss, label, known, with_test=first_rows is None)
+    parts, record = read_rows(data, loss, label, known, first_rows is None, ignore)
     train, test = parts if len(parts) == 2 else split_rows(parts[0], seed, first_rows)
-    scale = column_scale(train.features)
-    return Splits(scaled(train, scale), scaled(test, scale), scale, record)
+    scale, unit = column_scale(train.features), target_scale or unit_of_targets(train.labels)
+    return Splits(scaled(train, scale, unit), scaled(test, scale, unit), scale, unit, record)
 
 
 def read_rows(
-    data: PathLike, loss: str, label: str | None, known: Columns | None, with_test: bool
+    data: PathLike,
+    loss: str,
+    label: str | None,
+    known: Columns | None,
+    with_test: bool,
+    ignore: Sequence[str] = (),
 ) -> tuple[list[Rows], dict[str, Any]]:
     """DATA's rows in their own units, followed by its test split's if wanted and present."""
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(
+            f"data is a file or a name, not a {type(data).__name__}: save it with "
+            "numpy.savez(file, X=features, y=labels), or as .csv or LIBSVM text"
+        )
     try:
         file, test = find_data(data)
     except InputError:
@@ -62,13 +79,17 @@ def read_rows(
             raise
         return _digits(known)
     files = [file, test] if with_test and test is not None else [file]
-    parts, columns = read_labelled(files, label, known)
+    parts, columns = read_labelled(
+        files, label, known, [ignore] if isinstance(ignore, str) else ignore
+    )
+    parts, classes = encode_labels(parts, loss, str(file))
     record = {
         "name": file.name,
+        "classes": classes,
         "files": [describe_file(f) for f in files],
         "columns": asdict(columns),
     }
-    return encode_labels(parts, loss, str(file)), record
+    return parts, record
 
 
 def _digits(known: Columns | None) -> tuple[list[Rows], dict[str, Any]]:
@@ -79,8 +100,29 @@ def _digits(known: Columns | None) -> tuple[list[Rows], dict[str, Any]]:
     columns = Columns(features.shape[1])
     if known is not None and known.count != columns.count:
         raise InputError(f"{BUNDLED} has dimension {columns.count}, not {known.count}")
-    record = {"name": BUNDLED, "files": [], "columns": asdict(columns)}
+    record = {
+        "name": BUNDLED,
+        "files": [],
+        "classes": ["0 to 4", "5 to 9"],
+        "columns": asdict(columns),
+    }
     return [Rows(features, (digits >= 5).astype(float))], record
+
+
+def describe_reading(record: dict[str, Any]) -> str:
+    """Which columns became the features and the label, for the user to check."""
+    columns, classes = Columns(**record["columns"]), record.get("classes")
+    names = columns.names or []
+    features = ", ".join(names[:NAMES_SHOWN]) + ", ..." * (len(names) > NAMES_SHOWN)
+    parts = [f"Features: {columns.count:,}" + f" ({features})" * bool(names)]
+    if columns.label is not None:
+        parts.append(f"Label column: {columns.label}")
+    parts.append(
+        f"Positive class: {classes[1]}, against {classes[0]}" if classes else "Numeric targets"
+    )
+    if columns.ignored:
+        parts.append(f"Left out: {', '.join(columns.ignored)}")
+    return ". ".join(parts) + "."
 
 
 def columns_of(run: Run) -> Columns:
@@ -98,6 +140,7 @@ def family_of(settings: dict[str, Any], rows: Rows, device: Any = "cpu") -> RowF
 def splits_of(run: Run, data: PathLike | None) -> Splits:
     """The run's own splits. Other data is all for testing, unless it has a test file."""
     settings, known = run.settings, columns_of(run)
+    unit = float(run.tensors.get("target_scale", 1.0))
     trained_on = [file["sha256"] for file in run.data["files"]]
     if data is None:
         data = _training_source(run)
@@ -105,9 +148,17 @@ def splits_of(run: Run, data: PathLike | None) -> Splits:
         parts, record = read_rows(data, settings["loss"], None, known, with_test=True)
         scale = run.tensors["column_scale"].numpy()
         task_size(settings["rows"], *parts)
-        return Splits(scaled(parts[0], scale), scaled(parts[-1], scale), scale, record)
+        return Splits(
+            scaled(parts[0], scale, unit), scaled(parts[-1], scale, unit), scale, unit, record
+        )
     splits = load_splits(
-        data, settings["loss"], settings["seed"], settings["first_rows"], None, known
+        data,
+        settings["loss"],
+        settings["seed"],
+        settings["first_rows"],
+        None,
+        known,
+        target_scale=unit,
     )
     if [file["sha256"] for file in splits.record["files"]] != trained_on:
         raise InputError(

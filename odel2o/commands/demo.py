@@ -12,8 +12,10 @@ from odel2o.io.run_folder import MANIFEST, read_run
 DEMO_TASKS = 30
 
 
-def demo(out: PathLike = "runs/demo", *, progress: bool = True) -> dict[str, Any]:
+def demo(
+    out: PathLike = "runs/demo", *, device: str = "cpu", progress: bool = True
+) -> dict[str, Any]:
     """Train on scikit-learn's digits and compare. It replaces only an earlier demo."""
     earlier_demo = not (Path(out) / MANIFEST).exists() or read_run(out).data.get("files") == []
-    train(BUNDLED, out, overwrite=earlier_demo, progress=progress)
-    return compare(out, tasks=DEMO_TASKS, progress=progress)
+    train(BUNDLED, out, overwrite=earlier_demo, device=device, progress=progress)
+    return compare(out, tasks=DEMO_TASKS, device=device, progress=progress)

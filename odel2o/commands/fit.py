@@ -4,20 +4,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odel2o.commands.data import columns_of, family_of, read_rows
+from odel2o.commands.data import columns_of, describe_reading, family_of, read_rows
 from odel2o.errors import SolveError
 from odel2o.io.files import PathLike, write_npy
-from odel2o.optimizers.learned import LearnedOptimizer, as_optimizer
+from odel2o.io.labelled import Rows
+from odel2o.io.run_folder import check_output
+from odel2o.optimizers.learned import LearnedOptimizer, Minima, as_optimizer
 from odel2o.problems.devices import usable_device
-from odel2o.problems.family import scaled, starting_point
+from odel2o.problems.family import column_scale, scaled, starting_point
+from odel2o.problems.linear import LinearTasks
+
+RELATIVE_TOL, REFINEMENTS, REFINEMENT_LIMIT = 1e-6, 4, 1000
+OTHER_UNIT = 30.0
 
 
 @dataclass(frozen=True)
 class Fit:
     coefficients: np.ndarray  # in the data's own units: predictions are features @ coefficients
     loss: float
-    gradient_norm: float  # with the columns scaled as in training
+    gradient_norm: float  # with the columns and targets scaled as in training
     evaluations: int
+    reading: str  # which columns were the features and the label
 
 
 def fit(
@@ -32,17 +39,52 @@ def fit(
     """Minimise the run's loss over all rows of `data`; given `out`, save the coefficients."""
     model = as_optimizer(run)
     settings, known = model.run.settings, columns_of(model.run)
-    (rows,), _ = read_rows(data, settings["loss"], label, known, with_test=False)
+    (rows,), record = read_rows(data, settings["loss"], label, known, with_test=False)
+    if out is not None:
+        check_output(
+            out, (".npy",), [file["path"] for file in (*record["files"], *model.run.data["files"])]
+        )
     assert model.column_scale is not None
-    tasks = family_of(settings, rows).tasks([scaled(rows, model.column_scale)])
+    largest = column_scale(rows.features, empty=0.0)
+    scale = model.column_scale
+    if not settings["l2"]:  # then the scale decides what the tolerance means, and nothing else
+        scale = np.where(_in_other_units(rows, largest / scale), largest, scale)
+    tasks = family_of(settings, rows).tasks([scaled(rows, scale, model.target_scale)])
     minima = model.minimize(tasks, starting_point(tasks, usable_device(device)), tol)
-    norm, evaluations = minima.gradient_norm.item(), int(minima.evaluations)
+    evaluations = int(minima.evaluations)
     if not minima.converged:
         raise SolveError(
             f"the tolerance {model.tol if tol is None else tol:g} was not reached: the gradient "
-            f"norm is {norm:.2g} after {evaluations} evaluations; loosen the tolerance"
+            f"norm is {minima.gradient_norm.item():.2g} after {evaluations} evaluations; loosen "
+            "the tolerance"
         )
-    coefficients = minima.x[0].numpy(force=True) / model.column_scale
+    if tol is None and record["classes"] is None:
+        minima, more = _refined(model, tasks, minima)
+        evaluations += more
+    coefficients = minima.x[0].numpy(force=True) * (largest > 0) * model.target_scale / scale
     if out is not None:
         write_npy(out, coefficients)
-    return Fit(coefficients, minima.value.item(), norm, evaluations)
+    loss = minima.value.item() * model.target_scale ** settings["power"]
+    return Fit(
+        coefficients, loss, minima.gradient_norm.item(), evaluations, describe_reading(record)
+    )
+
+
+def _in_other_units(rows: Rows, ratio: np.ndarray) -> np.ndarray:
+    """The well-filled columns whose size is far from their size in training."""
+    filled = 2 * (rows.features != 0).sum(axis=0) > len(rows)
+    return filled & ((ratio < 1 / OTHER_UNIT) | (ratio > OTHER_UNIT))
+
+
+def _refined(model: LearnedOptimizer, tasks: LinearTasks, minima: Minima) -> tuple[Minima, int]:
+    """Small residuals give a small gradient long before the coefficients are right."""
+    evaluations = 0
+    for _ in range(REFINEMENTS):
+        typical_slope = (tasks.power * minima.value.item()) ** (1 - 1 / tasks.power)
+        if minima.gradient_norm.item() <= RELATIVE_TOL * typical_slope:
+            break
+        minima = model.minimize(tasks, minima.x, RELATIVE_TOL * typical_slope / 2, REFINEMENT_LIMIT)
+        evaluations += int(minima.evaluations)
+        if not minima.converged:
+            break
+    return minima, evaluations

@@ -1,5 +1,6 @@
 """Train an optimizer on a data set or on a user's family of functions."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -30,6 +31,7 @@ def train(
     l2: float = 0.0,
     power: float = 4.0,
     label: str | None = None,
+    ignore: Sequence[str] = (),
     first_rows: int | None = None,
     device: str = "cpu",
     overwrite: bool = False,
@@ -52,10 +54,12 @@ def train(
     else:
         if rows < 1:
             raise InputError(f"a task needs at least one row, got {rows}")
-        splits = load_splits(data, loss, chosen.seed, first_rows, label)
+        splits = load_splits(data, loss, chosen.seed, first_rows, label, ignore=ignore)
         rows, place = task_size(rows, splits.train, splits.test), usable_device(device)
         recorded |= {"loss": loss, "rows": rows, "l2": l2, "power": power, "first_rows": first_rows}
         source, fixed = splits.record, {"column_scale": torch.from_numpy(splits.scale)}
+        if splits.target_scale != 1:
+            fixed["target_scale"] = torch.tensor(splits.target_scale, dtype=torch.float64)
         family = family_of(recorded, splits.train, place)
         if len(splits.train) >= 2 * HOLDOUT_TASKS * rows:
             first, second = splits.training_halves(chosen.seed)

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o.compiled import kernel
 from odel2o.flows.models import Flow
 from odel2o.flows.schemes import gains, resting_offset
 from odel2o.problems.tasks import HostOracle, Tasks, host_array
 from odel2o.solver.field import FusedField
 
 Array = np.ndarray
-KERNEL: Any = {"cache": True, "fastmath": {"contract", "reassoc"}}
+KERNEL: Any = {"fastmath": {"contract", "reassoc"}}
 
 
 class FlowField:
@@ -82,7 +82,7 @@ class FusedFlowField(FlowField, FusedField):
         return self.oracle.gradient(x, np.ones(len(x), dtype=bool))
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _mix(c: Array, y: Array, g: Array, out: Array) -> None:
     n = g.shape[1]
     for task in range(len(g)):
@@ -94,7 +94,7 @@ def _mix(c: Array, y: Array, g: Array, out: Array) -> None:
             v_slope[i] = r * z + w * g[task, i]
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _unmix(c: Array, y: Array, g: Array, of_slope: Array, of_c: Array, of_y: Array) -> Array:
     """The transpose of `_mix`. Returns the cotangent of g."""
     n, of_g = g.shape[1], np.empty_like(g)

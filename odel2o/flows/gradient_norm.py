@@ -1,10 +1,10 @@
 """The gradient's norm as events of the flow."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o.compiled import kernel
 from odel2o.flows.field import FlowField
 
 
@@ -36,7 +36,7 @@ class GradientNorm:
         return self.clearance <= level
 
 
-@numba.njit(cache=True, fastmath={"contract", "reassoc"})
+@kernel(fastmath={"contract", "reassoc"})
 def _clearance(start: np.ndarray, end: np.ndarray, accepted: np.ndarray) -> np.ndarray:
     """The least |g| if g stays within half a chord's length of the chord from start to end.
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from odel2o.compiled import kernel
 
-@numba.njit(cache=True, fastmath={"contract", "reassoc"})
+
+@kernel(fastmath={"contract", "reassoc"})
 def stretch(basis: np.ndarray, gains: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """Multiply the vector's component along each row of `basis` by its gain."""
     result = vector.copy()

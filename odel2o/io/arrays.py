@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -40,6 +40,10 @@ def read_archive(file: Path) -> dict[str, np.ndarray]:
             return dict(archive)
 
 
+def is_scipy_sparse(archive: Mapping[str, np.ndarray]) -> bool:
+    return {"format", "shape", "data"} <= archive.keys()
+
+
 @contextmanager
 def _naming_damage(file: Path) -> Iterator[None]:
     try:
@@ -66,9 +70,10 @@ def _choose(names: Iterable[str], key: str | None, file: Path) -> str:
 
 
 def _read_text(file: Path) -> np.ndarray:
-    from odel2o.io.tables import numeric_columns, read_table  # pandas is slow to import
+    from odel2o.io import tables  # pandas is slow to import
 
-    return np.array(numeric_columns(read_table(file), file), order="C")
+    table = tables.without_row_numbers(tables.read_table(file))
+    return np.array(tables.numeric_columns(table, file), order="C")
 
 
 def _read_npy(file: Path, key: str | None) -> np.ndarray:
@@ -79,6 +84,14 @@ def _read_npy(file: Path, key: str | None) -> np.ndarray:
 
 def _read_npz(file: Path, key: str | None) -> np.ndarray:
     arrays = read_archive(file)
+    if is_scipy_sparse(arrays):
+        import scipy.sparse
+
+        check_size(8.0 * np.prod(arrays["shape"], dtype=float), file)
+        matrix = scipy.sparse.load_npz(file)
+        if hasattr(matrix, "check_format"):  # loading does not check the indices
+            matrix.check_format()
+        return matrix.toarray()
     return arrays[_choose(arrays, key, file)]
 
 

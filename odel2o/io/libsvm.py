@@ -7,50 +7,71 @@ import gzip
 import io
 import lzma
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import scipy.sparse
 
 from odel2o.errors import InputError
+from odel2o.progress import progress_bar
 
 MAX_TEXT_BYTES = 2**31
 MAX_COLUMNS = 4 * 10**6
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-PIECE_BYTES = 2**24
+PIECE_BYTES, SMALL_FILE_BYTES, MAX_LINE_BYTES = 2**22, 2**26, 2**27
+Parsed = tuple[scipy.sparse.csr_array, np.ndarray]
 
 
-def read_libsvm(path: Path) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+def read_libsvm(path: Path) -> Parsed:
     """Features and labels. Column j holds index j, so a file that counts from 1 leaves 0 empty."""
-    text = _contents(path)
-    parsed = _parse(text)
-    if isinstance(parsed, str):
-        lines = text.split(b"\n")
-        bad = _first_bad_line(lines)
-        shown = lines[bad][:60].decode(errors="replace").strip()
-        raise InputError(f"{path}, line {bad + 1}: {_parse(lines[bad])} in {shown!r}")
-    if len(parsed[1]) == 0:
-        raise InputError(f"{path} has no rows of data")
-    return parsed
-
-
-def _contents(path: Path) -> bytes:
-    opener = OPENERS.get(path.suffix.lower(), open)
     try:
-        with opener(path, "rb") as file:
-            # Measured piece by piece first, so that refusing a huge file takes no memory.
-            while file.read(PIECE_BYTES):
-                if file.tell() > MAX_TEXT_BYTES:
-                    raise InputError(f"{path} expands past the limit of {MAX_TEXT_BYTES >> 30} GiB")
-            file.seek(0)
-            text = file.read()
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            parts = list(_parsed_pieces(*_measured(file, path), path))
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    return b"\n".join(text.removeprefix(codecs.BOM_UTF8).splitlines())
+    if not sum(len(labels) for _, labels in parts):
+        raise InputError(f"{path} has no rows of data")
+    blocks, labels = zip(*parts, strict=True)
+    width = max(block.shape[1] for block in blocks)
+    for block in blocks:
+        block.resize(block.shape[0], width)
+    return scipy.sparse.vstack(blocks, format="csr"), np.concatenate(labels)
 
 
-def _parse(text: bytes) -> tuple[scipy.sparse.csr_array, np.ndarray] | str:
+def _measured(file: BinaryIO, path: Path) -> tuple[BinaryIO, int]:
+    """The contents and their size, which is known before a huge file takes time or memory."""
+    if len(head := file.read(SMALL_FILE_BYTES)) < SMALL_FILE_BYTES:
+        return io.BytesIO(head), len(head)
+    file.seek(MAX_TEXT_BYTES)
+    if file.read(1):
+        raise InputError(f"{path} expands past the limit of {MAX_TEXT_BYTES >> 30} GiB")
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    return file, size
+
+
+def _parsed_pieces(file: BinaryIO, size: int, path: Path) -> Iterator[Parsed]:
+    lines_before = 0
+    with progress_bar(f"reading {path.name}", size, size >= SMALL_FILE_BYTES) as update:
+        while piece := file.read(PIECE_BYTES) + (rest := file.readline(MAX_LINE_BYTES)):
+            if len(rest) == MAX_LINE_BYTES:
+                raise InputError(f"{path} has a line past the limit of {MAX_LINE_BYTES >> 20} MiB")
+            text = piece.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            if isinstance(parsed := _parse(text), str):
+                lines = text.split(b"\n")
+                line = lines[bad := _first_bad_line(lines)]
+                shown = line[:60].decode(errors="replace").strip()
+                raise InputError(
+                    f"{path}, line {lines_before + bad + 1}: {_parse(line)} in {shown!r}"
+                )
+            yield parsed
+            lines_before += text.count(b"\n")
+            update(file.tell())
+
+
+def _parse(text: bytes) -> Parsed | str:
     """The data, or what is wrong with it."""
     from sklearn.datasets import load_svmlight_file  # slow to import
 

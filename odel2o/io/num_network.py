@@ -13,7 +13,7 @@ import scipy.sparse
 from odel2o.errors import InputError
 from odel2o.io.arrays import read_array
 from odel2o.io.files import PathLike, existing_file
-from odel2o.io.num_demands import find_column, has_header, pair_columns, read_pairs
+from odel2o.io.num_demands import SIZE_COLUMNS, find_column, has_header, pair_columns, read_pairs
 
 MAX_BYTES = 2**27
 ROUTING_SUFFIXES = (".npz", ".mat")
@@ -77,6 +77,8 @@ def _edge_list(file: Path, directed: bool | None) -> nx.Graph:
             f"{file} is not an edge list: it needs the columns source, target, capacity"
         )
     (sources, targets), column = pairs, find_column(table, CAPACITY_COLUMNS)
+    if column is None and find_column(table, SIZE_COLUMNS[:2]) is not None:
+        raise InputError(f"{file} holds demands, not capacities: give the network first")
     capacities = [None] * len(table) if column is None else table[column].tolist()
     if directed is None:
         directed = _lists_both_ways(file, zip(sources, targets, strict=True))

@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 from torch import Tensor
 
@@ -33,6 +35,23 @@ class Run:
     data: dict[str, Any] = field(default_factory=dict)  # sources and their checksums
     history: list[dict[str, float]] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)  # what training measured
+
+
+def kept_array(tensor: Tensor) -> np.ndarray:
+    """A copy for a model to keep. A view would dangle once multiprocessing moves the tensor."""
+    return tensor.numpy(force=True).copy()
+
+
+def check_output(out: PathLike, suffixes: tuple[str, ...], inputs: Iterable[Any]) -> None:
+    """Refuse a result file that has the wrong ending, or would destroy an input or a run."""
+    path = Path(out)
+    files = (Path(source).resolve() for source in inputs if isinstance(source, str | os.PathLike))
+    if path.resolve() in files:
+        raise InputError(f"{out} is an input: choose another name for the output")
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"cannot write {out}: it must be a {' or '.join(suffixes)} file")
+    if path.name == MANIFEST and path.with_name(TENSORS).exists():
+        raise InputError(f"{out} belongs to a run: choose another name for the output")
 
 
 def check_destination(folder: PathLike, overwrite: bool) -> None:
@@ -87,6 +106,10 @@ def _move_into_place(scratch: Path, path: Path) -> None:
 def read_run(folder: PathLike, kind: str | None = None) -> Run:
     """Read a run folder, which must be of `kind` if that is given."""
     path = Path(folder)
+    if Path(f"{path.resolve()}.checkpoint").exists() and not path.exists():
+        raise InputError(f"{path} has not finished training: repeat its command with --resume")
+    if not path.exists():
+        raise InputError(f"{path} is not a run folder: it does not exist")
     if not (path / MANIFEST).is_file():
         raise InputError(f"{path} is not a run folder: it has no {MANIFEST}")
     try:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,8 @@ SEPARATORS = ("\t", ";", ",", "|", " ")
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf)|", re.IGNORECASE)
 COMMA_NUMBER = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
 POINT_NUMBER = re.compile(r"[+-]?[\d.]*\.\d+(,\d+)?")
+WHOLE = re.compile(r"[+-]?\d+")
+ROW_NUMBERS = "Unnamed: 0"
 MISSING = ("n/a", "#n/a", "null", "none", "?", "-")
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
@@ -32,7 +34,7 @@ def read_table(path: PathLike) -> pd.DataFrame:
     sample = _cells(lines, separator)
     titles = _title_rows(sample)
     numbers, sample = list(lines)[titles:], sample[titles:]
-    has_header = _is_header(sample)
+    has_header = _is_header(sample) or _is_numbered_header(sample)
     decimal = _decimal_mark(sample[has_header:], separator, path)
     try:
         frame = pd.read_csv(
@@ -127,6 +129,19 @@ def _is_header(rows: list[list[str]]) -> bool:
     )
 
 
+def _is_numbered_header(rows: list[list[str]]) -> bool:
+    """pandas heads unnamed columns 0, 1, 2, and writes no float without a fraction."""
+    indexed = rows[0][0] == ""
+    top, *rest = (row[indexed:] for row in rows)
+    counts_up = len(top) > 2 and top == [str(number) for number in range(len(top))]
+    return counts_up and bool(rest) and not any(map(WHOLE.fullmatch, chain(*rest)))
+
+
+def without_row_numbers(frame: pd.DataFrame) -> pd.DataFrame:
+    """pandas and R write their index as a first column with no name."""
+    return frame.drop(columns=ROW_NUMBERS, errors="ignore")
+
+
 def _decimal_mark(rows: list[list[str]], separator: str, path: PathLike) -> str:
     with_comma = [cell for row in rows for cell in row if COMMA_NUMBER.fullmatch(cell)]
     if with_comma and separator != ";" and all(map(THOUSANDS.fullmatch, with_comma)):
@@ -137,7 +152,7 @@ def _decimal_mark(rows: list[list[str]], separator: str, path: PathLike) -> str:
     return "," if with_comma else "."
 
 
-def numeric_columns(frame: pd.DataFrame, path: PathLike) -> pd.DataFrame:
+def numeric_columns(frame: pd.DataFrame, path: PathLike, remedy: str = "") -> pd.DataFrame:
     """The frame as floats, or an error that names the first cell that is no number."""
     numbers = frame.apply(pd.to_numeric, errors="coerce").astype(float)
     missing = ~np.isfinite(numbers.to_numpy())
@@ -146,7 +161,6 @@ def numeric_columns(frame: pd.DataFrame, path: PathLike) -> pd.DataFrame:
         cell, name = frame.iat[row, column], frame.columns[column]
         found = "empty or NaN" if pd.isna(cell) else f"{str(cell)!r}, not a finite number"
         label = repr(name) if isinstance(name, str) else name + 1
-        raise InputError(
-            f"{path}, {frame.index.name or 'row'} {frame.index[row]}, column {label} is {found}"
-        )
+        place = f"{path}, {frame.index.name or 'row'} {frame.index[row]}, column {label}"
+        raise InputError(f"{place} is {found}{remedy}")
     return numbers

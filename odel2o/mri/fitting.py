@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "adaptive": Recipe(16, {"soap": 4000, "adam": 4000}, 1),
+    "adaptive": Recipe(16, {"soap": 2000, "adam": 2000}, 2),
     "admm-net": Recipe(17, {"adam": 1500, "lbfgs": 50}, 1),
 }
 CHANNELS = 16
@@ -75,10 +75,10 @@ def _split(
     if images is None:
         check_sides(shape := expected or PHANTOM_SHAPE, "the mask")
         images = phantoms(PHANTOMS, (shape[0], shape[1]), seed)
-    training = load_images(images, key, size, expected)
+    training = load_images(images, key, size, expected, mask)
     if validation is None:
         return training.split()
-    held_out = load_images(validation, key, size, shape := training.slices.shape[1:])
+    held_out = load_images(validation, key, size, shape := training.slices.shape[1:], mask)
     if held_out.slices.shape[1:] != shape:
         raise InputError(
             f"the validation images have shape {held_out.slices.shape[1:]} and the training "

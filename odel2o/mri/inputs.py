@@ -17,6 +17,7 @@ from odel2o.problems.mri_masks import PATTERNS, checked_mask, make_mask
 from odel2o.problems.mri_sampling import to_images
 
 VALIDATION_SHARE = 0.1
+CENTRAL_SPIKE = 0.15  # one central sample with this share of the energy marks k-space
 Shape = tuple[int, ...]
 
 
@@ -73,6 +74,15 @@ def _fitted(stack: np.ndarray, size: Shape) -> np.ndarray:
     return fitted
 
 
+def _refuse_kspace(stack: np.ndarray) -> None:
+    energy = np.abs(stack).mean(0) ** 2
+    middle = tuple(slice(side // 2 - 1, side // 2 + 2) for side in energy.shape)
+    if energy[middle].max() > CENTRAL_SPIKE * energy.sum():
+        raise InputError(
+            "these images look like k-space: apply the inverse Fourier transform first"
+        )
+
+
 def _normalised(values: np.ndarray, size: Shape | None) -> np.ndarray:
     """(n, H, W) in single precision, each slice of peak 1, without the blank ones."""
     stack = values.reshape(-1, *values.shape[-2:])
@@ -81,6 +91,7 @@ def _normalised(values: np.ndarray, size: Shape | None) -> np.ndarray:
     peaks = np.abs(stack).max((1, 2))
     stack = stack[peaks > 0] / peaks[peaks > 0, None, None]
     if np.iscomplexobj(stack) and stack.imag.any():
+        _refuse_kspace(stack)
         return np.ascontiguousarray(stack, np.complex64)
     return np.ascontiguousarray(stack.real, np.float32)
 
@@ -95,16 +106,24 @@ def _read_file(file: Path, key: str | None, expected: Shape | None) -> np.ndarra
 
 
 def load_images(
-    source: Any, key: str | None = None, size: Shape | None = None, expected: Shape | None = None
+    source: Any,
+    key: str | None = None,
+    size: Shape | None = None,
+    expected: Shape | None = None,
+    skip: Any = None,
 ) -> Images:
-    """From an array, a file, a folder or a list of these paths."""
+    """From an array, a file, a folder or a list of these paths, but not from the file `skip`."""
     paths = [source] if is_path(source) else source
     if not (isinstance(paths, list | tuple) and paths and all(map(is_path, paths))):
         stack = _normalised(mri_files.checked_slices(as_array(source), "the image array"), size)
         images = Images(stack, [], [len(stack)])
     else:
         stacks: dict[Path, np.ndarray] = {}
-        for file in (file for path in paths for file in mri_files.list_files(path)):
+        files = [file for path in paths for file in mri_files.list_files(path)]
+        others = [
+            file for file in files if not is_path(skip) or file.resolve() != Path(skip).resolve()
+        ]
+        for file in others or files:
             stack = _normalised(_read_file(file, key, expected), size)
             first = next(iter(stacks), None)
             if first is not None and stack.shape[1:] != stacks[first].shape[1:]:

@@ -1,6 +1,5 @@
 """Open an MRI run and reconstruct with it."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from odel2o.errors import InputError
 from odel2o.io import mri_files
 from odel2o.io.files import PathLike, write_npy
-from odel2o.io.run_folder import Run, read_run
+from odel2o.io.run_folder import Run, check_output, kept_array, read_run
 from odel2o.mri.inputs import as_array, is_path, mask_values
 from odel2o.problems.devices import usable_device
 from odel2o.problems.mri_kspace import MASK_WORDS
@@ -32,7 +31,7 @@ def model_from_run(run: Run) -> MriModel:
         network.load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError) as error:
         raise InputError("the run is damaged: its settings do not fit its tensors") from error
-    return MriModel(network, mask.cpu().numpy(), run.settings)
+    return MriModel(network, kept_array(mask), run.settings)
 
 
 def open_model(run: PathLike | MriModel, device: str | torch.device | None) -> MriModel:
@@ -57,11 +56,8 @@ def reconstruct(
     The k-space must be sampled by the trained mask, unless `mask` says which samples to use: an
     array or file, "trained" (to undersample full k-space) or "data" (all that are not zero).
     """
-    if out is not None and not mri_files.has_suffix(out, ".npy"):
-        raise InputError(f"the images are written as a NumPy file: name {out} with .npy")
-    sources = [Path(item).resolve() for item in (kspace, mask) if is_path(item)]
-    if out is not None and Path(out).resolve() in sources:
-        raise InputError(f"writing {out} would destroy an input: choose another name")
+    if out is not None:
+        check_output(out, (".npy",), [kspace, mask])
     model = open_model(run, device)
     if is_path(kspace):
         kspace = mri_files.read_slices(kspace, key, model.mask.shape)

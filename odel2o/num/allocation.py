@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from odel2o.errors import InputError
 from odel2o.io.files import PathLike, atomic_write
+from odel2o.io.run_folder import check_output
 from odel2o.problems.num.network import Network
 
+ANSWER_SUFFIXES = (".json", ".npz")
 PER_MATRIX = ("rates", "sizes", "prices", "objective", "bound", "gap", "load", "iterations")
 
 
@@ -63,8 +64,9 @@ class Allocation:
             "beta": self.beta,
             "delay_weight": self.delay_weight,
         }
+        check_output(path, ANSWER_SUFFIXES, [])
         with atomic_write(path) as file:
-            if answer_suffix(path) == ".npz":
+            if Path(path).suffix.lower() == ".npz":
                 np.savez(file, **fields)
                 return
             names = {name: getattr(self.network, name) for name in ("paths", "flows", "links")}
@@ -72,9 +74,3 @@ class Allocation:
                 fields[name] = np.where(np.isfinite(fields[name]), fields[name], np.array(None))
             # Not write_json: a line per number would make a large answer four times slower.
             file.write(json.dumps(names | fields, default=np.ndarray.tolist).encode() + b"\n")
-
-
-def answer_suffix(path: PathLike) -> str:
-    if (suffix := Path(path).suffix.lower()) not in (".json", ".npz"):
-        raise InputError(f"cannot write {path}: an answer's name must end in .json or .npz")
-    return suffix

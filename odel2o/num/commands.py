@@ -12,9 +12,9 @@ from torch import Tensor
 
 from odel2o.errors import InputError
 from odel2o.io.files import PathLike, describe_file
-from odel2o.io.run_folder import read_run
+from odel2o.io.run_folder import check_output, read_run
 from odel2o.num import inputs
-from odel2o.num.allocation import Allocation, answer_suffix
+from odel2o.num.allocation import ANSWER_SUFFIXES, Allocation
 from odel2o.num.demands import read_demands
 from odel2o.num.model import KIND, NETS, SCALING, Model, model_from_run, run_tensors
 from odel2o.num.scaled import DEFAULT_GAP, MAX_ITERATIONS, ScaledNetwork
@@ -153,14 +153,8 @@ def solve(
     """`Model.changed`, then `Model.solve`. Without demands, it solves the held-out matrices."""
     model, failed = load_model(run, device), list(failed)
     if out is not None:
-        answer_suffix(out)
-        given = (demands, network, model.run.data["network"].get("path"))
-        for source in given:
-            if (
-                isinstance(source, str | os.PathLike)
-                and Path(source).resolve() == Path(out).resolve()
-            ):
-                raise InputError(f"{out} is an input: choose another name for the answer")
+        trained_on = (model.run.data[part].get("path") for part in ("network", "demands"))
+        check_output(out, ANSWER_SUFFIXES, [demands, network, *trained_on])
     if demands is None:
         matrices, first = recorded_demands(model)
         demands = matrices[first:]

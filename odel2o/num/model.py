@@ -1,7 +1,9 @@
 """A trained net on its network: solving, changed capacities, and the run folder's contents."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from odel2o.errors import InputError
-from odel2o.io.run_folder import Run
+from odel2o.io.run_folder import Run, kept_array
 from odel2o.num.allocation import Allocation
 from odel2o.num.inputs import capacities_in, link_numbers
 from odel2o.num.scaled import DEFAULT_GAP, MAX_ITERATIONS, ScaledNetwork, check_stopping
@@ -26,7 +28,7 @@ from odel2o.unrolled.num.net import Net
 KIND = "num"
 NETS: dict[str, type[Net]] = {"coupled": CoupledNet, "net1": Net1, "net2": Net2}
 SCALING = ("capacity_unit", "demand_scale", "beta", "delay_weight")
-# A largest capacity that moved by this factor is taken for a mistaken unit.
+# A largest capacity or mean demand that moved by this factor is taken for a mistaken unit.
 OTHER_UNIT = 500
 
 
@@ -37,10 +39,13 @@ class Model:
     run: Run
 
     def __repr__(self) -> str:
+        return f"<{self.describe()}>"
+
+    def describe(self) -> str:
         routing = self.network.routing
         return (
-            f"<{self.run.settings['model']} model: {self.layers} layers, {routing.links} links, "
-            f"{routing.flows} flows, {len(routing.hops)} paths>"
+            f"{self.run.settings['model']} model: {self.layers} layers, {routing.links} links, "
+            f"{routing.flows} flows, {len(routing.hops)} paths"
         )
 
     @property
@@ -68,6 +73,7 @@ class Model:
         """
         sizes = self.scaled.sizes(demands)
         check_stopping(gap, max_iterations)
+        self._check_unit(sizes)
         depth = self.layers if layers is None else layers
         if not 1 <= depth <= self.layers:
             raise InputError(f"this model has 1 to {self.layers} layers, not {layers}")
@@ -87,6 +93,16 @@ class Model:
             return taken
 
         return self.scaled.allocate(sizes, method, target, progress)
+
+    @cached_property
+    def _mean_weighted_size(self) -> float:
+        return float(self.net.anchor["sizes"].mean())
+
+    def _check_unit(self, sizes: np.ndarray) -> None:
+        now, trained = self.scaled.delay_weight * sizes.mean(), self._mean_weighted_size
+        if now and trained and not 1 / OTHER_UNIT < now / trained < OTHER_UNIT:
+            message = f"the demands are {now / trained:.2g} times those of training: same unit?"
+            warnings.warn(message, stacklevel=3)
 
     def changed(
         self,
@@ -149,7 +165,7 @@ def model_from_run(run: Run, device: str | torch.device = "cpu") -> Model:
         )
     try:
         arrays = {
-            name: item.numpy() for name, item in group("network.", torch.device("cpu")).items()
+            name: kept_array(item) for name, item in group("network.", torch.device("cpu")).items()
         }
         network = _network(arrays, run.data["nodes"])
         scaled = ScaledNetwork(network, **{key: run.settings[key] for key in SCALING}, device=place)

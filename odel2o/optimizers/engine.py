@@ -10,9 +10,9 @@ docs/optimizers.md has the convergence argument, in the terms used here.
 
 from typing import Any
 
-import numba
 import numpy as np
 
+from odel2o.compiled import kernel
 from odel2o.flows.metric import stretch
 
 RUNNING, CONVERGED, STALLED, NOT_FINITE = range(4)
@@ -33,10 +33,10 @@ PROGRESS = np.dtype(
     [(name, np.int64) for name in COUNTS] + [(name, np.float64) for name in MEASURES]
 )
 Array = np.ndarray
-KERNEL: Any = {"cache": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+KERNEL: Any = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _dot(a: Array, b: Array) -> float:
     total = 0.0
     for i in range(len(a)):
@@ -44,19 +44,19 @@ def _dot(a: Array, b: Array) -> float:
     return total
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _blend(out: Array, a_weight: float, a: Array, b_weight: float, b: Array) -> None:
     for i in range(len(out)):
         out[i] = a_weight * a[i] + b_weight * b[i]
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _copy(out: Array, source: Array) -> None:
     for i in range(len(out)):
         out[i] = source[i]
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _move_anchor(task: Any, own: Array, x: Array, value: float, g: Array, pg: Array) -> None:
     task.value = value
     _copy(own[ANCHOR], x)
@@ -64,7 +64,7 @@ def _move_anchor(task: Any, own: Array, x: Array, value: float, g: Array, pg: Ar
     _copy(own[P_GRADIENT], pg)
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _open_loop_step(
     task: Any, own: Array, x: Array, g: Array, schedule: Array, guarded: bool
 ) -> bool:
@@ -90,7 +90,7 @@ def _open_loop_step(
     return True
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _secant_step(task: Any, own: Array, pairs: Array, memory: int, scale: float) -> None:
     """-H g, for BFGS's H from scale * P and the newest pairs. With one pair it has three terms."""
     count, step = min(memory, task.pairs), own[STEP]
@@ -108,7 +108,7 @@ def _secant_step(task: Any, own: Array, pairs: Array, memory: int, scale: float)
         _blend(step, 1.0, step, momentum, pair[MOVE])
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _propose(task: Any, own: Array, pairs: Array, gains: Array) -> None:
     step, g = own[STEP], own[GRADIENT]
     if task.phase == CLOSED_LOOP and task.steps >= len(gains):
@@ -124,7 +124,7 @@ def _propose(task: Any, own: Array, pairs: Array, gains: Array) -> None:
         _steepest_descent(task, own)
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _steepest_descent(task: Any, own: Array) -> None:
     g = own[GRADIENT]
     rate = task.scale * _dot(g, own[P_GRADIENT]) / _dot(g, g)
@@ -132,7 +132,7 @@ def _steepest_descent(task: Any, own: Array) -> None:
     _blend(own[STEP], -rate if LEAST_LENGTH < rate < np.inf else -1.0, g, 0.0, g)
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _learn_curvature(task: Any, own: Array, pairs: Array, g: Array, pg: Array) -> None:
     step = own[STEP]
     bend = _dot(step, g) - _dot(step, own[GRADIENT])
@@ -147,7 +147,7 @@ def _learn_curvature(task: Any, own: Array, pairs: Array, g: Array, pg: Array) -
     task.pairs, task.scale = task.pairs + 1, scale if 0 < scale < np.inf else task.scale
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def _backtrack_factor(rise: float, first_slope: float, last_slope: float) -> float:
     """Where the cubic through both ends' values and slopes is least, kept within [0.01, 0.5]."""
     bend = first_slope + last_slope - 3 * rise
@@ -159,7 +159,7 @@ def _backtrack_factor(rise: float, first_slope: float, last_slope: float) -> flo
     return min(max(factor, 0.01), 0.5) if np.isfinite(factor) else 0.01
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def advance(
     progress: Array,
     vectors: Array,

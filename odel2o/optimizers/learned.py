@@ -14,7 +14,7 @@ from odel2o.flows.metric import Metric
 from odel2o.flows.models import Flow, PolynomialFlow, SplineFlow
 from odel2o.flows.schemes import momentum_schedule
 from odel2o.io.files import PathLike
-from odel2o.io.run_folder import Run, read_run
+from odel2o.io.run_folder import Run, kept_array, read_run
 from odel2o.optimizers import engine
 from odel2o.optimizers.scipy_method import minimize_with_scipy_arguments
 from odel2o.optimizers.search import Policy, Search, drive, oracle_of
@@ -48,7 +48,8 @@ class LearnedOptimizer:
         self.flow = flow_of(run.settings, run.tensors)
         self.policy = policy_of(run.settings, run.tensors)
         scale = run.tensors.get("column_scale")
-        self.column_scale = None if scale is None else scale.numpy()
+        self.column_scale = None if scale is None else kept_array(scale)
+        self.target_scale = float(run.tensors.get("target_scale", 1.0))
 
     def __call__(self, fun: Any, x0: np.ndarray, **arguments: Any) -> OptimizeResult:
         return minimize_with_scipy_arguments(self.policy, self.tol, fun, x0, **arguments)
@@ -85,6 +86,8 @@ def as_optimizer(run: PathLike | LearnedOptimizer) -> LearnedOptimizer:
 def minimize(
     policy: Policy, tasks: Tasks, x0: Any, tol: float, limit: int, safeguard: bool = True
 ) -> Minima:
+    if not isinstance(tasks, Tasks):
+        raise InputError(f"got a {type(tasks).__name__} as tasks: wrap it in odel2o.Objective")
     tasks, local, support = tasks.narrowed(x0 := torch.as_tensor(x0))
     if limit < 1:
         raise InputError(f"max_evaluations must be at least 1, got {limit}")
@@ -120,9 +123,9 @@ def policy_of(settings: dict[str, Any], tensors: dict[str, Tensor]) -> Policy:
     if flow is not None:
         return open_loop_policy(flow, settings["scheme"], int(tensors["horizon"]))
     parts = [
-        tensors[f"metric_{part}"].numpy() for part in METRIC_PARTS if "metric_scale" in tensors
+        kept_array(tensors[f"metric_{part}"]) for part in METRIC_PARTS if "metric_scale" in tensors
     ]
-    return Policy(gains=tensors["gains"].numpy(), metric=Metric(*parts) if parts else None)
+    return Policy(gains=kept_array(tensors["gains"]), metric=Metric(*parts) if parts else None)
 
 
 def open_loop_policy(flow: Flow, scheme: str, horizon: int) -> Policy:

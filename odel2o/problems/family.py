@@ -20,6 +20,7 @@ LOSSES = ("logistic", "lp")
 TEST_SHARE = 0.3
 LARGEST_TASK_SHARE = 0.75  # of the rows at hand, so that tasks still differ
 FEWEST_ROWS = 8
+PLAIN_TARGETS = (0.1, 100.0)
 MAX_NUMBERS = 2**30
 
 
@@ -70,20 +71,26 @@ def _uniform(tasks: LinearTasks, device: str | torch.device) -> Tensor:
     return entry.expand(tasks.size, tasks.dimension)
 
 
-def encode_labels(parts: list[Rows], loss: str, source: str) -> list[Rows]:
-    """Two classes become 0 and 1, the larger label being 1. For lp, other numbers are targets."""
+def encode_labels(parts: list[Rows], loss: str, source: str) -> tuple[list[Rows], list[str] | None]:
+    """Two classes become 0 and 1, the larger label being 1, and come with their names.
+
+    For lp, other numbers are targets.
+    """
     if loss not in LOSSES:
         raise InputError(f"the loss must be one of {', '.join(LOSSES)}, got {loss!r}")
     classes = np.unique(np.concatenate([part.labels for part in parts]))
-    shown = ", ".join(f"{c:g}" if classes.dtype.kind == "f" else repr(str(c)) for c in classes[:6])
+    names = [f"{c:g}" if classes.dtype.kind == "f" else repr(str(c)) for c in classes[:6]]
+    shown = ", ".join(names)
     if len(np.unique(parts[0].labels)) == 1:
         raise InputError(
             f"{source} has one class only, {parts[0].labels[0]}: there is nothing to fit"
         )
     if len(classes) == 2:
-        return [Rows(part.features, (part.labels == classes[1]).astype(float)) for part in parts]
+        return [
+            Rows(part.features, (part.labels == classes[1]).astype(float)) for part in parts
+        ], names
     if loss == "lp" and classes.dtype.kind == "f":
-        return parts
+        return parts, None
     raise InputError(
         f"{source} has {len(classes)} label values ({shown}{', ...' * (len(classes) > 6)}): merge "
         "them into two classes, name the right column with --label, or fit numbers with --loss lp"
@@ -119,9 +126,15 @@ def column_scale(features: Any, empty: Any = 1.0) -> np.ndarray:
     return np.where(largest > 0, largest, empty).ravel()
 
 
-def scaled(rows: Rows, scale: np.ndarray) -> Rows:
+def unit_of_targets(targets: np.ndarray) -> float:
+    """The gradient grows with their power p - 1, so a tolerance needs targets near 1."""
+    largest = float(np.abs(targets).max())
+    return 1.0 if largest == 0 or PLAIN_TARGETS[0] <= largest <= PLAIN_TARGETS[1] else largest
+
+
+def scaled(rows: Rows, scale: np.ndarray, target_scale: float = 1.0) -> Rows:
     if not scipy.sparse.issparse(rows.features):
-        return Rows(rows.features / scale, rows.labels)
+        return Rows(rows.features / scale, rows.labels / target_scale)
     features = rows.features.copy()
     features.data /= scale[features.indices]
-    return Rows(features, rows.labels)
+    return Rows(features, rows.labels / target_scale)

@@ -28,11 +28,14 @@ class LinearTasks(Tasks):
         if getattr(features, "ndim", 3) != 3:
             raise InputError("features must be a list of matrices, one for each task")
         matrices = [_host_matrix(matrix) for matrix in features]
-        vectors = [np.asarray(_host_matrix(vector), dtype=np.float64).ravel() for vector in labels]
+        vectors = [_host_matrix(vector).ravel() for vector in labels]
         _check_shapes(matrices, vectors)
         if not 0 <= l2 < np.inf:
             raise InputError(f"l2 must not be negative, got {l2}")
         matrix, targets = _stack(matrices), np.concatenate(vectors)
+        if power == LOGISTIC and targets.dtype.kind in "OU":
+            targets = np.unique(targets, return_inverse=True)[1]
+        targets = targets.astype(np.float64)
         entries = matrix.data if scipy.sparse.issparse(matrix) else matrix
         if not (np.isfinite(entries).all() and np.isfinite(targets).all()):
             raise InputError("the features or labels hold NaN or infinity")

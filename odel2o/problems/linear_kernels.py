@@ -6,10 +6,10 @@ result depends on neither the batch nor the number of threads.
 
 from typing import Any
 
-import numba
 import numpy as np
 from numba import prange, uint64
 
+from odel2o.compiled import kernel
 from odel2o.problems.losses import LOGISTIC, loss_curvature, loss_slope, loss_value
 
 GRADIENT, VALUE_AND_GRADIENT, HESSIAN_PRODUCT = range(3)
@@ -17,11 +17,11 @@ SPARSE_BLOCK_ROWS = 256
 DENSE_BLOCK_ENTRIES = 3072  # a block is read twice, the second time from the nearest cache
 THREADED_ENTRIES = 8000
 Array = np.ndarray
-STRICT: Any = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+STRICT: Any = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 REORDERED: Any = STRICT | {"fastmath": {"contract", "reassoc"}}
 
 
-@numba.njit(**STRICT)
+@kernel(**STRICT)
 def _sparse_multiply(starts: Array, columns: Array, entries: Array, x: Array, out: Array) -> None:
     """No entries means that all are one."""
     for row in range(len(out)):
@@ -39,7 +39,7 @@ def _sparse_multiply(starts: Array, columns: Array, entries: Array, x: Array, ou
         out[row] = total + other
 
 
-@numba.njit(**STRICT)
+@kernel(**STRICT)
 def _sparse_add_rows(
     starts: Array, columns: Array, entries: Array, weights: Array, out: Array
 ) -> None:
@@ -57,7 +57,7 @@ def _sparse_add_rows(
                 out[columns[entry]] += weight * entries[entry]
 
 
-@numba.njit(**REORDERED)
+@kernel(**REORDERED)
 def _dense_multiply(block: Array, x: Array, out: Array) -> None:
     """Four rows at a time share the loads of x."""
     whole = len(out) - len(out) % 4
@@ -77,7 +77,7 @@ def _dense_multiply(block: Array, x: Array, out: Array) -> None:
         out[row] = total
 
 
-@numba.njit(**REORDERED)
+@kernel(**REORDERED)
 def _dense_add_rows(block: Array, weights: Array, out: Array) -> None:
     whole = len(weights) - len(weights) % 4
     for row in range(0, whole, 4):
@@ -92,7 +92,7 @@ def _dense_add_rows(block: Array, weights: Array, out: Array) -> None:
             out[column] += weights[row] * block[row, column]
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _apply_loss(mode: int, power: float, z: Array, labels: Array, weights: Array) -> float:
     total = 0.0
     if mode == VALUE_AND_GRADIENT:
@@ -109,7 +109,7 @@ def _apply_loss(mode: int, power: float, z: Array, labels: Array, weights: Array
     return total
 
 
-@numba.njit(**STRICT)
+@kernel(**STRICT)
 def _row_weights(mode: int, power: float, z: Array, labels: Array, weights: Array) -> float:
     """The usual powers are spelled out, so that their loops lose their branches and vectorise."""
     if power == LOGISTIC:
@@ -119,7 +119,7 @@ def _row_weights(mode: int, power: float, z: Array, labels: Array, weights: Arra
     return _apply_loss(mode, power, z, labels, weights)
 
 
-@numba.njit(**STRICT)
+@kernel(**STRICT)
 def _chunk(
     mode: int,
     power: float,
@@ -157,7 +157,7 @@ def _chunk(
     return total
 
 
-@numba.njit(parallel=True, **STRICT)
+@kernel(parallel=True, **STRICT)
 def _threaded_chunks(
     mode: int,
     power: float,
@@ -180,7 +180,7 @@ def _threaded_chunks(
         )  # fmt: skip
 
 
-@numba.njit(**STRICT)
+@kernel(**STRICT)
 def evaluate(
     mode: int,
     power: float,
@@ -195,6 +195,7 @@ def evaluate(
     direction: Array,
     active: Array,
     values: Array,
+    threaded: bool,
 ) -> Array:
     """A chunk is (task, first row, last row, the task's rows, entries). Idle tasks give zeros.
 
@@ -207,7 +208,7 @@ def evaluate(
                 jobs[count, place] = chunks[index, place]
             count, work = count + 1, work + chunks[index, 4]
     sums, totals = np.empty((count, x.shape[1])), np.empty(count)
-    if count > 1 and work >= THREADED_ENTRIES:
+    if threaded and count > 1 and work >= THREADED_ENTRIES:
         _threaded_chunks(
             mode, power, dense, starts, columns, entries, labels, jobs, x, direction, sums, totals
         )

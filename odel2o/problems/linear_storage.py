@@ -7,6 +7,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from odel2o import compiled
 from odel2o.problems import linear_kernels as kernels
 
 ENTRIES_PER_CHUNK = 6000
@@ -41,21 +42,29 @@ class KernelOracle:
         self.data = (power, l2, dense, starts, columns, entries, labels, table)
 
     def gradient(self, x: np.ndarray, active: np.ndarray) -> np.ndarray:
-        return kernels.evaluate(kernels.GRADIENT, *self.data, x, x, active, NO_VALUES)
+        return kernels.evaluate(
+            kernels.GRADIENT, *self.data, x, x, active, NO_VALUES, compiled.threads_usable
+        )
 
     def value_and_gradient(
         self, x: np.ndarray, active: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         values = np.zeros(len(x))
         return values, kernels.evaluate(
-            kernels.VALUE_AND_GRADIENT, *self.data, x, x, active, values
+            kernels.VALUE_AND_GRADIENT, *self.data, x, x, active, values, compiled.threads_usable
         )
 
     def hessian_product(
         self, x: np.ndarray, direction: np.ndarray, active: np.ndarray
     ) -> np.ndarray:
         return kernels.evaluate(
-            kernels.HESSIAN_PRODUCT, *self.data, x, direction, active, NO_VALUES
+            kernels.HESSIAN_PRODUCT,
+            *self.data,
+            x,
+            direction,
+            active,
+            NO_VALUES,
+            compiled.threads_usable,
         )
 
 

@@ -1,5 +1,7 @@
 """How close (B, H, W) reconstructions are to the true images. Each function returns (B,)."""
 
+from typing import Any
+
 import torch
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
@@ -7,20 +9,22 @@ from torch import Tensor
 from odel2o.problems.mri_sampling import PLANE
 
 
-def relative_error(images: Tensor, truth: Tensor) -> Tensor:
+def relative_error(images: Any, truth: Any) -> Tensor:
     """||x - x*|| / ||x*||, unsquared, which this literature calls NMSE."""
-    norm = torch.linalg.vector_norm
+    images, truth, norm = torch.as_tensor(images), torch.as_tensor(truth), torch.linalg.vector_norm
     return norm(images - truth, dim=PLANE) / norm(truth, dim=PLANE)
 
 
-def psnr(images: Tensor, truth: Tensor) -> Tensor:
+def psnr(images: Any, truth: Any) -> Tensor:
     """Of the magnitudes, in dB, against the peak of each true image."""
+    images, truth = torch.as_tensor(images), torch.as_tensor(truth)
     error = (images.abs() - truth.abs()) / truth.abs().amax(PLANE, keepdim=True)
     return -10 * error.square().mean(PLANE).log10()
 
 
-def ssim(images: Tensor, truth: Tensor) -> Tensor:
+def ssim(images: Any, truth: Any) -> Tensor:
     """Of the magnitudes, with the usual Gaussian window of 1.5 pixels and reflected borders."""
+    images, truth = torch.as_tensor(images), torch.as_tensor(truth)
     peak = truth.abs().amax(PLANE, keepdim=True)
     a, b = ((item.abs() / peak).detach().cpu().double() for item in (images, truth))
     moments = torch.stack([a, b, a * a + b * b, a * b]).numpy()

@@ -12,8 +12,8 @@ from torch import Tensor
 PLANE = (-2, -1)
 
 
-def to_kspace(images: Tensor) -> Tensor:
-    spectrum = torch.fft.fft2(torch.fft.ifftshift(images, PLANE), norm="ortho")
+def to_kspace(images: Any) -> Tensor:
+    spectrum = torch.fft.fft2(torch.fft.ifftshift(torch.as_tensor(images), PLANE), norm="ortho")
     return torch.fft.fftshift(spectrum, PLANE)
 
 

@@ -88,11 +88,13 @@ def draw_parameters(folder: Path, network: FilterAdmm) -> Path:
     """The filters and nonlinearities of the first, middle and last stage."""
     path = folder / "parameters.png"
     picked = sorted({0, network.stages // 2, network.stages - 1})
-    names = ", ".join(str(k + 1) for k in picked)
     a = torch.linspace(-0.2, 0.2, 201).expand(1, FILTERS, 1, -1)
     with figure(path, 1, 2) as (filters, curves):
         taps = torch.cat([item[picked] for item in network.filters()]).unflatten(2, (3, 3))
-        _show(filters, _mosaic(taps), f"D, then H, of stages {names}", vmin=-1, vmax=1)
+        _show(filters, _mosaic(taps), "The eight filters", vmin=-1, vmax=1)
+        labels = [f"{kind}, stage {k + 1}" for kind in "DH" for k in picked]
+        for row, label in enumerate(labels):
+            filters.text(-1, 4 * row + 1, label, ha="right", va="center", fontsize=8)
         for index, k in enumerate(picked):
             z = network.shrinkage(k, a)[0, :, 0]
             lines = curves.plot(a[0, 0, 0].numpy(), z.T.numpy(), f"C{index}", linewidth=0.7)

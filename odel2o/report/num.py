@@ -36,7 +36,7 @@ LABEL_STYLE = {
     "xytext": (0, 4),
     "textcoords": "offset points",
     "ha": "center",
-    "fontsize": 5,
+    "fontsize": 6,
     "bbox": {"facecolor": "white", "alpha": 0.8, "pad": 0.4, "linewidth": 0},
 }
 
@@ -50,7 +50,7 @@ def print_comparison(result: Mapping[str, Any]) -> None:
     print("loss: relative error of the flow rates. load: the highest. ms: for one matrix alone.")
     print(f"Timings and Clarabel use {result['sampled_matrices']} of the matrices.")
     if result["clarabel_missing"]:
-        print("For the Clarabel baseline, run pip install '.[num]' in odel2o's folder.")
+        print("For the Clarabel baseline, run pip install 'odel2o[num]'.")
 
 
 def print_answer(title: str, columns: Mapping[str, np.ndarray]) -> None:
@@ -115,7 +115,7 @@ def _draw_links(
     axes.add_collection(
         LineCollection(list(np.stack([sources, targets], 1)), colors="0.85", linewidths=0.5)
     )
-    lines = LineCollection(list(halves), linewidths=widths, cmap="viridis")
+    lines = LineCollection(list(halves), linewidths=widths, cmap="viridis_r")
     axes.add_collection(lines)
     axes.add_collection(LineCollection(list(halves[capacity == 0]), colors="red", linestyles=":"))
     axes.scatter(*places.T, s=12, color="black", zorder=3)

@@ -33,8 +33,8 @@ def print_comparison(results: dict[str, Any]) -> None:
     if any(row["reached"] < results["tasks"] for row in results["methods"]):
         print(f"A task that did not reach the tolerance counts as {results['max_evaluations']}.")
     print(
-        f"The model has {results['learned_steps']} learned steps; its safeguard's fallback "
-        f"finished {results['handed_over']} of the tasks."
+        f"The model takes up to {results['learned_steps']} learned steps, then L-BFGS steps in any "
+        f"metric that it learned. Tasks that went on to those: {results['handed_over']}."
     )
 
 

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import numba
 import numpy as np
+
+from odel2o.compiled import kernel
 
 SAFETY, LEAST_FACTOR, GREATEST_FACTOR = 0.9, 0.2, 10.0
 MEMORY_EXPONENT = 0.04  # a little of the last error steadies steps that stability limits
 LENGTH, MEMORY, GREATEST = range(3)  # rows of the controller's state
 Array = np.ndarray
-KERNEL: Any = {"cache": True, "error_model": "numpy"}
+KERNEL: Any = {"error_model": "numpy"}
 
 
-@numba.njit(fastmath={"reassoc"}, **KERNEL)
+@kernel(fastmath={"reassoc"}, **KERNEL)
 def error_norms(error: Array, y0: Array, y1: Array, rtol: float, atol: float) -> Array:
     """Root mean squares of error / (atol + rtol max(|y0|, |y1|)); NaN where y1 is not finite."""
     norms = np.empty(len(error))
@@ -26,7 +27,7 @@ def error_norms(error: Array, y0: Array, y1: Array, rtol: float, atol: float) ->
     return norms
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def propose(
     t: Array, t1: Array, state: Array, max_step: float, active: Array, end: Array, h: Array
 ) -> None:
@@ -37,7 +38,7 @@ def propose(
         h[sample] = end[sample] - t[sample]
 
 
-@numba.njit(**KERNEL)
+@kernel(**KERNEL)
 def judge(errors: Array, h: Array, active: Array, order: int, state: Array) -> int:
     """Choose the next lengths, and count the rejected steps."""
     rejections = 0

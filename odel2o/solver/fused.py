@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o.compiled import kernel
 from odel2o.solver.field import FusedField
 from odel2o.solver.runge_kutta import RungeKutta
 from odel2o.solver.step import Interval, Step
@@ -17,7 +17,7 @@ from odel2o.solver.tableau import Tableau
 BLOCK = 1024  # columns that stay in the first-level cache while all stages pass over them
 
 
-@numba.njit(cache=True, fastmath={"contract"})
+@kernel(fastmath={"contract"})
 def _weighted_sum(
     base: np.ndarray, weights: np.ndarray, terms: np.ndarray, h: np.ndarray, out: np.ndarray
 ) -> None:

@@ -46,6 +46,7 @@ def test_solve_does_not_write_over_its_input(command, run):
         "is an input" in command("num", "solve", run, "traffic.npz", "--out", "traffic.npz").stderr
     )
     assert np.load("traffic.npz")["arr_0"].sum() == 16
+    assert "belongs to a run" in command("num", "solve", run, "--out", run / "run.json").stderr
 
 
 def test_compare_reports_the_model_and_its_baselines(command, run, monkeypatch):
@@ -61,7 +62,7 @@ def test_compare_reports_the_model_and_its_baselines(command, run, monkeypatch):
         "gap.png",
         "utilisation.png",
     }
-    np.savetxt("traffic.txt", np.ones((4, 4)))
+    np.savetxt("traffic.txt", np.full((4, 4), 5e6))
     assert "has moved or changed" in command("num", "compare", run).stderr
     table = command("num", "compare", run, "traffic.txt", "--no-clarabel").stdout
     assert "layers or iterations" in table and "Clarabel to" not in table

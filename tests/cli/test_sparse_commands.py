@@ -24,7 +24,7 @@ def test_train_then_solve(name, command, tmp_path):
     trained = command("sparse", "train", "--dictionary", tmp_path / name, "--out", run, *QUICK)
     assert trained.returncode == 0, trained.stderr
     solved = command("sparse", "solve", run, tmp_path / "b.npy", "--out", answer, "--tol", 1e-9)
-    assert "Wrote 5 signals" in solved.stdout and "did not reach" not in solved.stdout
+    assert "Signals: 5." in solved.stdout and "did not reach" not in solved.stdout
     np.testing.assert_allclose(np.load(answer), X, atol=1e-7)
 
 

@@ -1,7 +1,9 @@
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
+import scipy.sparse
 
 from odel2o import InputError
 from odel2o.io.arrays import read_array
@@ -69,3 +71,16 @@ def test_a_damaged_file_is_named(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=name):
         read_array(tmp_path / name)
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_the_labels_that_pandas_adds_are_not_data(tmp_path, index):
+    pd.DataFrame(MATRIX).to_csv(tmp_path / "m.csv", index=index)
+    np.testing.assert_array_equal(read_array(tmp_path / "m.csv"), MATRIX)
+    (tmp_path / "m.csv").write_text("0,1,2\n1.5,0,2.5\n")
+    assert read_array(tmp_path / "m.csv").tolist() == [[0, 1, 2], [1.5, 0, 2.5]]
+
+
+def test_a_matrix_that_scipy_saved_as_sparse(tmp_path):
+    scipy.sparse.save_npz(tmp_path / "m.npz", scipy.sparse.csc_array(MATRIX))
+    np.testing.assert_array_equal(read_array(tmp_path / "m.npz"), MATRIX)

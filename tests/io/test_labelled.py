@@ -1,9 +1,12 @@
 import bz2
 import gzip
 import lzma
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from odel2o import InputError
 from odel2o.io import libsvm
@@ -61,10 +64,14 @@ def test_a_bad_line_is_named(tmp_path, line, message):
         read(tmp_path, {"a": CLEAN * 10 + line + b"\n" + CLEAN * 7})
 
 
-def test_a_file_that_expands_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(libsvm, "MAX_TEXT_BYTES", 1000)
-    with pytest.raises(InputError, match="expands past the limit"):
-        read(tmp_path, {"a.gz": gzip.compress(CLEAN * 1000)})
+@given(st.integers(1, 40), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.sampled_from([8, 9999]))
+def test_reading_in_pieces_changes_nothing(tmp_path_factory, size, ending, small):
+    text, folder = (b"# title\n" + CLEAN * 3).replace(b"\n", ending), tmp_path_factory.mktemp("p")
+    with mock.patch.multiple(libsvm, PIECE_BYTES=size, SMALL_FILE_BYTES=small):
+        (rows,), _ = read(folder, {"a.gz": gzip.compress(text)})
+        assert rows.features.toarray().tolist() == FEATURES * 3
+        with pytest.raises(InputError, match="line 11: sort"):
+            read(folder, {"b": text + b"1 2:1 1:1"})
 
 
 def test_tables_find_their_label_and_match_columns_by_name(tmp_path):

@@ -59,7 +59,7 @@ def test_reconstruct_beats_zero_filling_from_numpy_and_fastmri_files(run, model,
 
 def test_reconstruct_does_not_overwrite_its_input(run, tmp_path):
     np.save(tmp_path / "k.npy", KSPACE)
-    with pytest.raises(InputError, match="destroy"):
+    with pytest.raises(InputError, match="is an input"):
         mri.reconstruct(run, tmp_path / "k.npy", tmp_path / "k.npy")
 
 
@@ -146,3 +146,19 @@ def test_a_complex_noisy_run_on_phantoms_needs_no_files(tmp_path):
     truth = mri.phantoms(2, (24, 20), seed=3) * np.exp(1j * np.linspace(1, 2, 20))
     kspace = mri.to_kspace(torch.from_numpy(truth)).numpy() * model.mask
     assert error(model(kspace), truth) < error(zero_filled(kspace), truth)
+
+
+def test_kspace_is_not_taken_for_images_but_images_with_phase_are():
+    images = mri.phantoms(4, (64, 64))
+    with pytest.raises(InputError, match="look like k-space"):
+        mri.read_images(mri.to_kspace(images))
+    small_object = np.pad(images[:, ::8, ::8], ((0, 0), (28, 28), (28, 28)))
+    for truth in (images, small_object):
+        assert (mri.psnr(mri.read_images(truth * np.exp(1j)), mri.read_images(truth)) > 100).all()
+
+
+def test_a_mask_among_the_images_is_not_trained_on(tmp_path):
+    np.save(tmp_path / "scans.npy", mri.phantoms(4, (16, 16)))
+    np.save(tmp_path / "mask.npy", mri.make_mask("radial", (16, 16), 0.4))
+    mri.train(tmp_path, tmp_path / "mask.npy", tmp_path / "run", stages=1, steps=0, progress=False)
+    assert "mask.npy" not in (tmp_path / "run/run.json").read_text()

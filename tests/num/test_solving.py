@@ -49,6 +49,12 @@ def test_admm_certifies_random_problems(seed):
     assert answer.gap[0] <= 1e-3 and answer.iterations[0] < 20_000
 
 
+def test_demands_in_another_unit_are_pointed_out(model, demands):
+    with pytest.warns(UserWarning, match="same unit"):
+        model.solve(demands[0] * 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:.*same unit")
 @given(st.integers(0, 10**6), st.sampled_from([None, 1]))
 def test_any_demands_get_a_feasible_answer(model, graph, highest_load, seed, layers):
     rng = np.random.default_rng(seed)

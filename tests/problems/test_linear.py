@@ -101,3 +101,10 @@ def test_other_devices_use_plain_pytorch(random_rows):
 def test_bad_tasks_are_named(features, labels, message):
     with pytest.raises(InputError, match=message):
         Logistic(features, labels)
+
+
+def test_labels_may_be_words(random_rows):
+    features, labels = random_rows()
+    words, x = [np.where(signs > 0, "yes", "no") for signs in labels], torch.ones(3, 7).double()
+    expected = Logistic(features, labels).gradient(x)
+    assert Logistic(features, words).gradient(x).equal(expected)

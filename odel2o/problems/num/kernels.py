@@ -8,13 +8,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from odel2o import compiled
 
 # The price of a slot that holds no path. Finite, so that differences of prices stay numbers.
 NO_PATH = 1e30
 ROOT, NO_PATH_NODE, FIRST_HOP = 0, 1, 2
 # Reassociation lets sums vectorise; NaN and infinity keep their meaning.
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+kernel = compiled.kernel(nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 
 class PathTree(NamedTuple):

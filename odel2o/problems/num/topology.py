@@ -101,7 +101,9 @@ def _folded(name: str) -> str:
 
 def checked_capacity(value: Any, link: str) -> float:
     if value is None or value != value or value == "":
-        raise InputError(f"{link} has no capacity: give it one, or pass --default-capacity")
+        raise InputError(
+            f"{link} has no capacity: give it one named 'capacity', or pass --default-capacity"
+        )
     try:
         capacity = float(value)
     except (TypeError, ValueError, OverflowError):

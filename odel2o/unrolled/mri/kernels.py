@@ -5,15 +5,16 @@ each side, copied from the other, so that every inner loop is a plain vector loo
 writes its own plane or row, so results do not depend on the number of threads.
 """
 
-import numba
 import numpy as np
 from numba import prange
+
+from odel2o.compiled import kernel, threaded_kernel
 
 Array = np.ndarray
 # No "nnan" or "ninf": a diverged stage must stay visible.
 _FAST = {"reassoc", "contract", "arcp", "nsz"}
-_helper = numba.njit(fastmath=_FAST, cache=True, forceinline=True, error_model="numpy")
-_kernel = numba.njit(fastmath=_FAST, cache=True, parallel=True, error_model="numpy")
+_helper = kernel(fastmath=_FAST, forceinline=True, error_model="numpy")
+_kernel = threaded_kernel(fastmath=_FAST, error_model="numpy")
 # Most responses fall between the same two knots. Adding them to several copies of the histogram
 # in turn keeps each addition from waiting for the last.
 HISTOGRAMS = 4

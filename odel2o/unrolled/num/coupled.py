@@ -21,6 +21,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from odel2o.io.run_folder import kept_array
 from odel2o.problems.num.problem import Problem
 from odel2o.problems.num.prox import prox
 from odel2o.problems.num.routing import Routing
@@ -123,7 +124,7 @@ class CoupledNet(Net):
     def _kernel_arguments(self) -> tuple[tuple, list[tuple]]:
         """Those of the start, and those of each layer."""
         split, prices, flow_prices, mu, momentum, coupling, gain, link_gains = (
-            part.detach().contiguous().numpy()
+            kept_array(part)
             for part in (
                 *(self.start_split, self.start_prices, self.flow_prices, self.mu),
                 *(self.momentum, self.coupling, self.gain, self.link_gains),

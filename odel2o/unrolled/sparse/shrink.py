@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o.compiled import kernel, threaded_kernel
+
 
 def shrink(v: Tensor, threshold: Tensor, selected: Tensor | int = 0) -> Tensor:
     """sign(v) max(|v| - threshold, 0), except that each row's `selected` largest entries pass
@@ -45,13 +47,13 @@ class _Shrink(torch.autograd.Function):
         return passed, (passed * (x - v).sign()).sum(1), None
 
 
-@numba.njit(cache=True, parallel=True)
+@threaded_kernel()
 def _shrink_rows(v: np.ndarray, thresholds: np.ndarray, counts: np.ndarray, x: np.ndarray) -> None:
     for row in numba.prange(len(v)):
         _shrink_row(v[row], thresholds[row], counts[row], x[row])
 
 
-@numba.njit(cache=True)
+@kernel()
 def _shrink_row(v: np.ndarray, threshold: float, count: int, x: np.ndarray) -> None:
     cutoff = np.inf
     if count > 0:
@@ -66,7 +68,7 @@ def _shrink_row(v: np.ndarray, threshold: float, count: int, x: np.ndarray) -> N
         x[i] = v[i] if (size > threshold) & (size >= cutoff) else soft
 
 
-@numba.njit(cache=True)
+@kernel()
 def _kth_largest(values: np.ndarray, k: int) -> float:
     """Quickselect in place, with a partition that has no branch to mispredict."""
     low, high = 0, len(values)

@@ -9,6 +9,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from odel2o.compiled import kernel, threaded_kernel
+
 if TYPE_CHECKING:
     from odel2o.unrolled.sparse.vamp import Vamp
 
@@ -44,7 +46,7 @@ def fused_layer(network: "Vamp") -> Callable[[int, Tensor, Tensor], Tensor]:
     return layer
 
 
-@numba.njit(cache=True)
+@kernel()
 def _whole_layer(
     state: ndarray,
     constants: ndarray,
@@ -64,7 +66,7 @@ def _whole_layer(
     _denoise_signal(state, constants, step, filtered, variance, gates, new)
 
 
-@numba.njit(cache=True, parallel=True)
+@threaded_kernel()
 def _filter(
     state: ndarray,
     constants: ndarray,
@@ -77,7 +79,7 @@ def _filter(
         variance[i] = _filter_signal(state[i], constants[i], measured, levels, filtered[i])
 
 
-@numba.njit(cache=True, fastmath=_REORDER, error_model="numpy")
+@kernel(fastmath=_REORDER, error_model="numpy")
 def _filter_signal(
     state: ndarray, constants: ndarray, measured: int, levels: Tables, filtered: ndarray
 ) -> float:
@@ -110,7 +112,7 @@ def _filter_signal(
     return variance / total + floor
 
 
-@numba.njit(cache=True, parallel=True)
+@threaded_kernel()
 def _denoise(
     state: ndarray,
     constants: ndarray,
@@ -124,7 +126,7 @@ def _denoise(
         _denoise_signal(state[i], constants[i], step[i], filtered[i], variance[i], gates, new[i])
 
 
-@numba.njit(cache=True, fastmath=_REORDER, error_model="numpy")
+@kernel(fastmath=_REORDER, error_model="numpy")
 def _denoise_signal(
     state: ndarray,
     constants: ndarray,
@@ -173,7 +175,7 @@ def _denoise_signal(
             new[j] = state[j]
 
 
-@numba.njit(cache=True, fastmath=_REORDER)
+@kernel(fastmath=_REORDER)
 def _curve(curves: ndarray, column: int, q: float) -> float:
     a, b, c, d = (
         np.log(curves[0, column]),
@@ -184,7 +186,7 @@ def _curve(curves: ndarray, column: int, q: float) -> float:
     return np.exp((1 - q) ** 2 * ((1 - q) * a + 3 * q * b) + q**2 * (3 * (1 - q) * c + q * d))
 
 
-@numba.njit(cache=True, fastmath=_REORDER)
+@kernel(fastmath=_REORDER)
 def _add_rows(matrix: ndarray, weights: ndarray, sign: int, total: ndarray) -> None:
     """total += sign weights @ matrix over the nonzero weights, four rows to a pass."""
     rows, count, factor = np.empty(len(weights) + 1, np.uint32), 0, total.dtype.type(sign)

@@ -1,0 +1,50 @@
+"""Numba kernels that also work in a read-only container and in a forked worker."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+
+threads_usable = True
+
+
+def _after_fork() -> None:
+    """GNU OpenMP does not survive a fork: Numba would end the worker, and PyTorch would hang."""
+    global threads_usable
+    with suppress(ValueError):  # no kernel has started its threads yet
+        if numba.threading_layer() == "omp":
+            threads_usable = False
+            torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def kernel(**options: Any) -> Callable[[Any], Any]:
+    """`numba.njit`, cached beside the source or else in the user's home, if either is writable."""
+
+    def compile_lazily(function: Any) -> Any:
+        dispatcher = numba.njit(function, **options)
+        with suppress(RuntimeError):
+            dispatcher.enable_caching()
+        return dispatcher
+
+    return compile_lazily
+
+
+def threaded_kernel(**options: Any) -> Callable[[Any], Callable[..., Any]]:
+    """A parallel `kernel` that Python calls, with a serial twin for forked workers."""
+
+    def compile_both(function: Any) -> Callable[..., Any]:
+        twin = FunctionType(function.__code__, function.__globals__)
+        twin.__qualname__ = f"{function.__qualname__}_serial"  # Numba's cache goes by name
+        serial = kernel(**options)(twin)
+        parallel = kernel(parallel=True, **options)(function)
+        return lambda *arguments: (parallel if threads_usable else serial)(*arguments)
+
+    return compile_both

@@ -1,0 +1,47 @@
+"""Models go to multiprocessing's workers, and come to no harm."""
+
+import multiprocessing
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import pytest
+
+import odel2o
+from odel2o.io.run_folder import read_run
+from tests.test_released_runs import ANSWER_OF, RELEASED
+
+MODELS = {"optimizer": "closed-loop", "sparse": "alista", "mri": "admm-net", "num": "coupled"}
+
+
+def arrays_in(value, seen):
+    if id(value) in seen or (callable(value) and not hasattr(value, "run")):
+        return
+    seen.add(id(value))
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(item, seen)
+    elif type(value).__module__.startswith("odel2o"):
+        yield from arrays_in(vars(value), seen)
+
+
+@pytest.mark.parametrize("name", [*MODELS.values(), "polynomial", "vamp", "net1", "net2"])
+def test_sending_a_model_leaves_its_arrays_whole(name):
+    """The pickler moves each tensor to shared memory, and frees what views of it point at."""
+    model = odel2o.load(RELEASED / "format-1" / name)
+    ANSWER_OF[read_run(RELEASED / "format-1" / name).kind](model)  # fills its caches
+    before = [array.copy() for array in arrays_in(model, set())]
+    ForkingPickler.loads(ForkingPickler.dumps(model))
+    np.testing.assert_equal(list(arrays_in(model, set())), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_forked_worker_gives_the_parents_answer(kind):
+    model = odel2o.load(RELEASED / "format-1" / MODELS[kind])
+    expected = ANSWER_OF[kind](model)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        found = pool.apply_async(ANSWER_OF[kind], [model]).get(timeout=120)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    np.testing.assert_array_equal(ANSWER_OF[kind](model), expected)
