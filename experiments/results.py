@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-FOLDER = Path(__file__).parent / "results"
+FOLDER = Path(__file__).resolve().parent / "results"
 FOLDER.mkdir(exist_ok=True)
 plt.switch_backend("agg")
 plt.rcParams.update(
