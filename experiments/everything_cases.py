@@ -150,6 +150,7 @@ def optimizers(size):
     peer = "L-BFGS-B", lambda: odel2o.run_baseline("L-BFGS-B", tasks, x0)
     yield Case("LearnedOptimizer minimize", lambda: model.minimize(tasks, x0), peer=peer)
     yield Case("run_baseline", lambda: odel2o.run_baseline("Nesterov, step 1/L", tasks, x0))
+    single = tasks.single(0)
     a, signs = tasks.rows_of(0)
     a = a.toarray() if size == "small" else a
 
@@ -164,6 +165,9 @@ def optimizers(size):
     gtol = 3e-4 / columns**0.5  # its test is on the largest entry
     peer = "L-BFGS-B", through_scipy("L-BFGS-B", options={"gtol": gtol, "ftol": 0})
     yield Case("LearnedOptimizer in SciPy", through_scipy(model), peer=peer)
+    yield Case(
+        "run_baseline L-BFGS-B", lambda: odel2o.run_baseline("L-BFGS-B", single, x0[:1]), peer=peer
+    )
     signed = torch.tensor(a * signs[:, None])
 
     def through_torch(optimizer_of):

@@ -20,7 +20,7 @@ kspace = mri.to_kspace(brain)
 errors = {"ADMM, untrained": [], "admm-net": [], "adaptive": []}
 for stages in DEPTHS:
     for name in ("admm-net", "adaptive"):
-        options = {"model": name, "stages": stages, "steps": STEPS, "progress": False}
+        options = {"model": name, "stages": stages, "steps": STEPS, "batch": 1, "progress": False}
         model = mri.train(chest, DATA / "masks/mask_20.mat", **options)
         errors[name].append(mri.relative_error(model(kspace, "trained"), brain).mean().item())
     measured = mri.Measurement.of(kspace, torch.from_numpy(model.mask), False)

@@ -17,7 +17,7 @@ DATA = Path(os.environ["ODEL2O_DATA"]) / "mri"
 RESULTS = Path(__file__).parent / "results" / "mri"
 RUNS = {
     "adaptive-20": (20, {}),
-    "adaptive-30": (30, {"steps": 2000}),
+    "adaptive-30": (30, {"steps": 1000}),
     "admm-net-20": (20, {"model": "admm-net"}),
     "admm-net-20-quick": (20, {"model": "admm-net", "steps": 200}),
     "admm-net-20-lbfgs": (20, {"model": "admm-net", "optimizer": "lbfgs", "steps": 10}),

@@ -1,5 +1,7 @@
 """The odel2o command."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -8,6 +10,8 @@ import typer
 from odel2o import __version__
 from odel2o.cli import mri, num, optimizer, sparse
 from odel2o.errors import Odel2oError
+
+PARTIAL_COLLECTIONS_PER_FULL = 300
 
 app = typer.Typer(
     help="Learn fast optimizers by training differential equations.",
@@ -38,6 +42,9 @@ def _options(
 
 
 def main() -> None:
+    # Importing PyTorch makes objects by the million, and each full collection visits them all.
+    gc.set_threshold(*gc.get_threshold()[:2], PARTIAL_COLLECTIONS_PER_FULL)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="odel2o")
     except (Odel2oError, OSError, MemoryError) as error:

@@ -73,7 +73,7 @@ def _read_text(file: Path) -> np.ndarray:
     from odel2o.io import tables  # pandas is slow to import
 
     table = tables.without_row_numbers(tables.read_table(file))
-    return np.array(tables.numeric_columns(table, file), order="C")
+    return tables.numeric_columns(table, file)
 
 
 def _read_npy(file: Path, key: str | None) -> np.ndarray:

@@ -43,8 +43,8 @@ def read_labelled_table(
     if not features or np.size(table[target][1]) != len(table[target][1]):
         raise InputError(f"{file} needs one label column and at least one feature column")
     frame = _feature_frame({key: table[key] for key in features}, file)
-    remedy = "" if known else ": make it a number, or leave the column out with --ignore"
-    matrix = np.array(numeric_columns(frame, file, remedy), order="C")
+    remedy = "" if known else ": mend it, or name the column with --ignore or --label"
+    matrix = numeric_columns(frame, file, remedy)
     names = list(frame.columns) if isinstance(frame.columns[0], str) else None
     label, *ignored = (
         key if numbered else table[key][0] for key in (target, *dict.fromkeys(left_out))
@@ -86,7 +86,7 @@ def _is_unique(values: Any) -> bool:
     if np.ndim(values) != 1:
         return False
     column = pd.Series(values)
-    return column.is_unique and not pd.api.types.is_float_dtype(column)
+    return column.is_unique and not (pd.api.types.is_float_dtype(column) and (column % 1).any())
 
 
 def _matrices(table: Table) -> list[str]:
@@ -106,7 +106,7 @@ def _label(table: Table, candidates: list[str], known: Columns | None, file: Pat
 
 def _feature_frame(features: Table, file: Path) -> pd.DataFrame:
     if not any(np.ndim(values) > 1 for _, values in features.values()):
-        return pd.DataFrame(dict(features.values()))
+        return pd.DataFrame(dict(features.values()), copy=False)
     if _matrices(features) and len(features) > 1:
         raise InputError(
             f"{file} holds {', '.join(features)} beside its labels: keep one matrix of features, "
@@ -123,4 +123,4 @@ def _labels(column: Any, file: Path) -> np.ndarray:
         )
     if not pd.api.types.is_numeric_dtype(labels):
         return labels.astype(str).str.casefold().to_numpy(str)
-    return numeric_columns(labels.to_frame(labels.name or "label"), file).to_numpy()[:, 0]
+    return numeric_columns(labels.to_frame(labels.name or "label"), file)[:, 0]

@@ -3,8 +3,11 @@
 import csv
 import io
 import re
+import warnings
+from bisect import bisect
 from collections import Counter
-from itertools import chain, pairwise
+from collections.abc import Iterable
+from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 import pandas as pd
@@ -13,11 +16,12 @@ from odel2o.errors import InputError
 from odel2o.io.files import PathLike, existing_file
 
 MAX_TABLE_BYTES = 2**31
-SAMPLE_LINES = 200
+SAMPLE_LINES, FEWEST_SAMPLE_LINES, SAMPLE_CHARACTERS = 200, 12, 2**15
 SEPARATORS = ("\t", ";", ",", "|", " ")
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf)|", re.IGNORECASE)
 COMMA_NUMBER = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
 POINT_NUMBER = re.compile(r"[+-]?[\d.]*\.\d+(,\d+)?")
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, as #DIV/0! is
 WHOLE = re.compile(r"[+-]?\d+")
 ROW_NUMBERS = "Unnamed: 0"
 MISSING = ("n/a", "#n/a", "null", "none", "?", "-")
@@ -30,36 +34,43 @@ def read_table(path: PathLike) -> pd.DataFrame:
     The first full row is a header if it has text above most columns of numbers.
     """
     lines = _content_lines(path)
-    separator = max(SEPARATORS, key=lambda choice: _regularity(_cells(lines, choice)))
-    sample = _cells(lines, separator)
+    first_lines = _first_lines(lines.values())
+    separator = next((s for s in SEPARATORS if _regularity(_cells(first_lines, s))), SEPARATORS[0])
+    sample = _cells(first_lines, separator)
     titles = _title_rows(sample)
     numbers, sample = list(lines)[titles:], sample[titles:]
     has_header = _is_header(sample) or _is_numbered_header(sample)
     decimal = _decimal_mark(sample[has_header:], separator, path)
+    content = io.BytesIO()
+    content.writelines(f"{lines.pop(number)}\n".encode() for number in numbers)
+    content.seek(0)
     try:
-        frame = pd.read_csv(
-            io.StringIO("\n".join(lines[number] for number in numbers)),
-            sep=r"\s+" if separator == " " else separator,
-            header=0 if has_header else None,
-            decimal=decimal,
-            skipinitialspace=True,
-            keep_default_na=False,
-            na_values=["", "nan", "NaN"],
-            low_memory=False,
-        )
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                content,
+                sep=r"\s+" if separator == " " else separator,
+                header=0 if has_header else None,
+                decimal=decimal,
+                skipinitialspace=True,
+                keep_default_na=False,
+                na_values=["", "nan", "NaN"],
+            )
     except pd.errors.ParserError as error:
         reason = re.sub(r"(?<=line )\d+", lambda n: str(numbers[int(n[0]) - 1]), str(error))
         raise InputError(f"{path} is not a regular table: {reason.strip()}") from error
     if len(frame) != len(numbers) - has_header or not isinstance(frame.index, pd.RangeIndex):
         raise InputError(f"{path} is not a regular table: check its quotes and its header's length")
+    if frame.shape[1] > len(frame):  # a copy joins the columns into one block, for speed
+        frame = frame.copy()
     frame.index = pd.Index(numbers[has_header:], name="line")
     # An empty column with a name stays: it may be the one that the caller wants.
-    unnamed = [name for name in frame if not has_header or name.startswith("Unnamed: ")]
-    frame = frame.drop(columns=[name for name in unnamed if frame[name].isna().all()])
+    empty = frame.columns[frame.isna().to_numpy().all(axis=0)]
+    frame = frame.drop(columns=[n for n in empty if not has_header or n.startswith("Unnamed: ")])
     if frame.empty:
         raise InputError(f"{path} has no rows of data")
     for name in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[name] = frame[name].str.strip()
+        # A long file is parsed in pieces, and a piece with no text in it gave numbers.
+        frame[name] = frame[name].map(str, na_action="ignore").str.strip()
         if decimal == "," and (pointed := frame[name].str.fullmatch(POINT_NUMBER, na=False)).any():
             raise InputError(
                 f"{path}, line {pointed.idxmax()}: among decimal commas, the point in "
@@ -73,18 +84,28 @@ def _content_lines(path: PathLike) -> dict[int, str]:
     if file.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB for a table")
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        with file.open(encoding="utf-8-sig") as text:
+            numbered = enumerate((line.rstrip("\n") for line in text), start=1)
+            lines = {
+                n: line
+                for n, line in numbered
+                if line.strip(' \t,;|"\x1a') and not COMMENT.match(line)
+            }
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from error
-    numbered = enumerate(text.split("\n"), start=1)
-    lines = {n: line for n, line in numbered if line.strip(' \t,;|"\x1a') and line[0] != "#"}
     if not lines:
         raise InputError(f"{path} is empty")
     return lines
 
 
-def _cells(lines: dict[int, str], separator: str) -> list[list[str]]:
-    sample = [line for line, _ in zip(lines.values(), range(SAMPLE_LINES), strict=False)]
+def _first_lines(lines: Iterable[str]) -> list[str]:
+    """Enough to judge the layout by. Long lines say more, so fewer are needed."""
+    sample = list(islice(lines, SAMPLE_LINES))
+    fitting = bisect(list(accumulate(map(len, sample))), SAMPLE_CHARACTERS)
+    return sample[: max(fitting, FEWEST_SAMPLE_LINES)]
+
+
+def _cells(sample: list[str], separator: str) -> list[list[str]]:
     if separator == " ":
         return [line.split() for line in sample]
     try:
@@ -152,10 +173,13 @@ def _decimal_mark(rows: list[list[str]], separator: str, path: PathLike) -> str:
     return "," if with_comma else "."
 
 
-def numeric_columns(frame: pd.DataFrame, path: PathLike, remedy: str = "") -> pd.DataFrame:
+def numeric_columns(frame: pd.DataFrame, path: PathLike, remedy: str = "") -> np.ndarray:
     """The frame as floats, or an error that names the first cell that is no number."""
-    numbers = frame.apply(pd.to_numeric, errors="coerce").astype(float)
-    missing = ~np.isfinite(numbers.to_numpy())
+    converted = frame.copy(deep=False)
+    for name in frame.select_dtypes(exclude=["number", "bool"]):
+        converted[name] = pd.to_numeric(frame[name], errors="coerce")
+    numbers = np.require(converted.to_numpy(float, na_value=np.nan), requirements=["C", "W"])
+    missing = ~np.isfinite(numbers)
     if missing.any():
         row, column = divmod(int(missing.argmax()), missing.shape[1])
         cell, name = frame.iat[row, column], frame.columns[column]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from odel2o.errors import InputError
@@ -96,7 +97,9 @@ def _lbfgsb(
             norms[: len(trace), task] = trace
         return norms
 
-    return Outcome.timed(run)
+    # SciPy's BLAS threads and the kernels' would spin against each other, at 50 times the time.
+    with threadpool_limits(1, user_api="blas"):
+        return Outcome.timed(run)
 
 
 def _first_order(

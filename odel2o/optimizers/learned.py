@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy  # its subpackages load on first use
 import torch
-from scipy.optimize import OptimizeResult
 from torch import Tensor
 
 from odel2o.errors import InputError
@@ -51,7 +51,9 @@ class LearnedOptimizer:
         self.column_scale = None if scale is None else kept_array(scale)
         self.target_scale = float(run.tensors.get("target_scale", 1.0))
 
-    def __call__(self, fun: Any, x0: np.ndarray, **arguments: Any) -> OptimizeResult:
+    def __call__(
+        self, fun: Any, x0: np.ndarray, **arguments: Any
+    ) -> "scipy.optimize.OptimizeResult":
         return minimize_with_scipy_arguments(self.policy, self.tol, fun, x0, **arguments)
 
     def minimize(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeResult, OptimizeWarning, approx_fprime
+import scipy  # its subpackages load on first use
 
 from odel2o.errors import InputError
 from odel2o.optimizers import engine
@@ -42,13 +42,15 @@ def minimize_with_scipy_arguments(
     maxfun: int = 15_000,
     disp: bool = False,
     **unknown: Any,
-) -> OptimizeResult:
+) -> "scipy.optimize.OptimizeResult":
     """SciPy has already turned jac=True into a function. `gtol` is another name for `tol`."""
     if bounds is not None or constraints:
         raise InputError("this optimizer is unconstrained: it takes no bounds or constraints")
     if unknown:
         warnings.warn(
-            f"Unknown solver options: {', '.join(unknown)}", OptimizeWarning, stacklevel=4
+            f"Unknown solver options: {', '.join(unknown)}",
+            scipy.optimize.OptimizeWarning,
+            stacklevel=4,
         )
     tol = next(choice for choice in (gtol, tol, trained_tol) if choice is not None)
     x0 = np.asarray(x0)
@@ -59,7 +61,9 @@ def minimize_with_scipy_arguments(
     for _ in range(max(maxfun, 1)):
         x = search.points[0]
         values[:] = fun(x.copy(), *args)
-        gradient = jac(x.copy(), *args) if jac else approx_fprime(x, fun, 1.5e-8, *args)
+        gradient = (
+            jac(x.copy(), *args) if jac else scipy.optimize.approx_fprime(x, fun, 1.5e-8, *args)
+        )
         if np.size(gradient) != x0.size:
             raise InputError(f"jac has dimension {np.size(gradient)}, but x0 has {x0.size}")
         gradients[0] = np.ravel(gradient)
@@ -70,7 +74,7 @@ def minimize_with_scipy_arguments(
         if notify is not None and iterations > reported:
             reported = iterations
             try:
-                notify(OptimizeResult(x=search.best[0], fun=float(task["value"])))
+                notify(scipy.optimize.OptimizeResult(x=search.best[0], fun=float(task["value"])))
             except StopIteration:
                 outcome = STOPPED_BY_CALLBACK
                 break
@@ -80,7 +84,7 @@ def minimize_with_scipy_arguments(
     if disp:
         print(message)
     evaluations = int(task["evaluations"])
-    return OptimizeResult(
+    return scipy.optimize.OptimizeResult(
         x=search.best[0],
         fun=float(task["value"]),
         jac=search.best_gradient[0],
@@ -94,7 +98,9 @@ def minimize_with_scipy_arguments(
     )
 
 
-def _notifier(callback: Callable[..., Any] | None) -> Callable[[OptimizeResult], Any] | None:
+def _notifier(
+    callback: Callable[..., Any] | None,
+) -> Callable[[Any], Any] | None:
     """SciPy's convention: the parameter's name says whether it wants the result or x."""
     if callback is None:
         return None

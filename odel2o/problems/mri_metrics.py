@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import scipy  # its subpackages load on first use
 import torch
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from odel2o.problems.mri_sampling import PLANE
@@ -28,7 +28,9 @@ def ssim(images: Any, truth: Any) -> Tensor:
     peak = truth.abs().amax(PLANE, keepdim=True)
     a, b = ((item.abs() / peak).detach().cpu().double() for item in (images, truth))
     moments = torch.stack([a, b, a * a + b * b, a * b]).numpy()
-    a, b, squares, product = torch.from_numpy(gaussian_filter(moments, 1.5, radius=5, axes=PLANE))
+    a, b, squares, product = torch.from_numpy(
+        scipy.ndimage.gaussian_filter(moments, 1.5, radius=5, axes=PLANE)
+    )
     luminance = (2 * a * b + 0.01**2) / (a * a + b * b + 0.01**2)
     structure = (2 * (product - a * b) + 0.03**2) / (squares - a * a - b * b + 0.03**2)
     return (luminance * structure).mean(PLANE).to(peak)

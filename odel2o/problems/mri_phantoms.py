@@ -1,14 +1,16 @@
 """Generated images to train on when there are no scans."""
 
 import numpy as np
-from scipy.ndimage import gaussian_filter, zoom
+import scipy  # its subpackages load on first use
 
 ELLIPSES = 120
 
 
 def _field(rng: np.random.Generator, shape: tuple[int, int], cells: int) -> np.ndarray:
     """Smooth noise of about unit size, with `cells` independent values along each side."""
-    return zoom(rng.standard_normal((cells, cells)), (shape[0] / cells, shape[1] / cells), order=2)
+    return scipy.ndimage.zoom(
+        rng.standard_normal((cells, cells)), (shape[0] / cells, shape[1] / cells), order=2
+    )
 
 
 def _phantom(rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
@@ -28,9 +30,11 @@ def _phantom(rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
         image[(radius < 1) & (radius >= hole)] = rng.uniform(0, 1)
     body = np.hypot(u / rng.uniform(0.65, 0.95), v / rng.uniform(0.65, 0.95))
     image[body > 0.94] = rng.uniform(0.3, 1)
-    texture = sum(gaussian_filter(rng.standard_normal(shape), w) * w for w in (0.6, 1.5, 4))
+    texture = sum(
+        scipy.ndimage.gaussian_filter(rng.standard_normal(shape), w) * w for w in (0.6, 1.5, 4)
+    )
     image *= (body < 1) * np.exp(0.2 * _field(rng, shape, 4) + rng.uniform(0.03, 0.2) * texture)
-    image = gaussian_filter(image, rng.uniform(0.4, 1.0))
+    image = scipy.ndimage.gaussian_filter(image, rng.uniform(0.4, 1.0))
     return image / image.max()
 
 

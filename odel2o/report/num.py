@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.collections import LineCollection
-from matplotlib.colors import PowerNorm
 
 from odel2o.io.files import PathLike
 from odel2o.problems.num.network import Network
@@ -77,6 +75,8 @@ def plot_utilisation(
     path: PathLike, network: Network, utilisation: np.ndarray, prices: np.ndarray
 ) -> None:
     """Prices go beside utilisation, since a good allocation often fills every link."""
+    from matplotlib.colors import PowerNorm
+
     with figure(path, columns=2, panel=(5.2, 4.4)) as panels:
         shown = (("utilisation", utilisation, 1.0, 1.0), ("price", prices, prices.max(), 0.5))
         places = None if network.topology is None else _layout(network.topology)
@@ -105,10 +105,10 @@ def _layout(topology: Topology) -> np.ndarray:
     return np.array(list(layout(graph).values()))
 
 
-def _draw_links(
-    axes: Any, topology: Topology, places: np.ndarray, capacity: np.ndarray
-) -> LineCollection:
+def _draw_links(axes: Any, topology: Topology, places: np.ndarray, capacity: np.ndarray) -> Any:
     """A link is the half of its edge that touches its source. Width shows capacity."""
+    from matplotlib.collections import LineCollection
+
     sources, targets = places[topology.links.T]
     halves = np.stack([sources, (sources + targets) / 2], 1)
     widths = (0.8 + 2.2 * np.sqrt(capacity / capacity.max())) * min(1, (100 / len(capacity)) ** 0.5)

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import matplotlib
-from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -47,6 +45,9 @@ def figure(
     path: PathLike, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (5.2, 3.6)
 ) -> Iterator[Any]:
     """Yield the axes of a new figure, and save it when the block ends."""
+    import matplotlib  # slow, and a table needs none of it
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context(FIGURE_STYLE):
         canvas = Figure(figsize=(panel[0] * columns, panel[1] * rows), layout="constrained")
         yield canvas.subplots(rows, columns)

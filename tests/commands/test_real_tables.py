@@ -37,7 +37,7 @@ def clean(run):
 
 
 def test_row_numbers_and_ignored_columns_are_no_features(command, clean, tmp_path):
-    table = customers().assign(ID=np.arange(300) + 7, town="Oslo", notes=np.nan)
+    table = customers().assign(ID=np.arange(300) + 7.0, town="Oslo", notes=np.nan)
     arguments = ["train", saved(table, tmp_path / "a.csv", index=True), "--out", tmp_path / "run"]
     arguments += ["--steps", 0, "--label", "churn"]
     assert "'town' is 'Oslo'" in (error := command(*arguments).stderr) and "--ignore" in error

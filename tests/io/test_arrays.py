@@ -37,6 +37,7 @@ def test_text_as_people_save_it(tmp_path, text):
         ("1,234\t2\n3\t4\n", "decimals or thousands"),
         ("1;2\n1,5;3.000\n", "line 2.*'3.000' is ambiguous"),
         ("1,n/a,3\n4,5,6\n7,8,9\n", "line 1, column 2"),
+        ("1,2\n#DIV/0!,3\n4,5\n", "line 2, column 1"),
         ("\n\n", "empty"),
     ],
 )
@@ -84,3 +85,10 @@ def test_the_labels_that_pandas_adds_are_not_data(tmp_path, index):
 def test_a_matrix_that_scipy_saved_as_sparse(tmp_path):
     scipy.sparse.save_npz(tmp_path / "m.npz", scipy.sparse.csc_array(MATRIX))
     np.testing.assert_array_equal(read_array(tmp_path / "m.npz"), MATRIX)
+
+
+def test_text_far_down_a_long_column_is_found_and_its_numbers_are_kept(tmp_path):
+    (tmp_path / "m.csv").write_text("1,2\n" * 600_000 + "3,x\n")
+    assert read_table(tmp_path / "m.csv")[1].iloc[[0, -1]].tolist() == ["2", "x"]
+    with pytest.raises(InputError, match="line 600001, column 2 is 'x'"):
+        read_array(tmp_path / "m.csv")
