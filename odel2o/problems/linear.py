@@ -32,10 +32,7 @@ class LinearTasks(Tasks):
         _check_shapes(matrices, vectors)
         if not 0 <= l2 < np.inf:
             raise InputError(f"l2 must not be negative, got {l2}")
-        matrix, targets = _stack(matrices), np.concatenate(vectors)
-        if power == LOGISTIC and targets.dtype.kind in "OU":
-            targets = np.unique(targets, return_inverse=True)[1]
-        targets = targets.astype(np.float64)
+        matrix, targets = _stack(matrices), _numbers(np.concatenate(vectors), power)
         entries = matrix.data if scipy.sparse.issparse(matrix) else matrix
         if not (np.isfinite(entries).all() and np.isfinite(targets).all()):
             raise InputError("the features or labels hold NaN or infinity")
@@ -202,6 +199,18 @@ def _stack(matrices: list[Any]) -> Any:
     stacked = scipy.sparse.vstack(blocks, format="csr", dtype=np.float64)
     stacked.check_format()  # the kernels do not check their indices
     return stacked
+
+
+def _numbers(labels: np.ndarray, power: float) -> np.ndarray:
+    try:
+        return labels.astype(np.float64)
+    except ValueError as error:
+        words, places = np.unique(labels.astype(str), return_inverse=True)
+        if power != LOGISTIC or len(words) != 2:
+            raise InputError(
+                f"labels must be numbers or, for Logistic, two words: {error}"
+            ) from error
+        return places.astype(np.float64)
 
 
 def _signs(labels: np.ndarray) -> np.ndarray:
