@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odel2o import ranks
 from odel2o.flows.models import Flow
 from odel2o.flows.stopping import solve_flow
 from odel2o.optimizers.learned import open_loop_policy
@@ -115,9 +116,12 @@ class OpenLoopTrainer(ABC):
         times = solution.event_times.detach().T.double()
         times = torch.cat((torch.full_like(times[:1], self.settings.t0), times))
         points = [batch.x0, *solution.event_points]
-        largest = torch.stack(
-            [batch.tasks.largest_eigenvalue(x.nan_to_num(), EIGENVALUE_TOL) for x in points]
-        )
+
+        def largest_at(own: slice) -> Tensor:
+            finite = (x.nan_to_num() for x in points[own])
+            return torch.stack([batch.tasks.largest_eigenvalue(x, EIGENVALUE_TOL) for x in finite])
+
+        largest = ranks.by_rows(len(points), largest_at)
         fired = times.isfinite()
         return times[fired].cpu(), largest[fired].double().cpu()
 
