@@ -4,6 +4,7 @@ Each gets a new virtual environment, and compiles its kernels anew.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 from results import save_table
 
 ROOT = Path(__file__).resolve().parent.parent
+os.environ.pop("PYTHONPATH", None)  # it could name the checkout
 
 
 def seconds(folder, *command):

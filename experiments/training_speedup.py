@@ -23,6 +23,7 @@ TRAININGS = {
     "closed-loop, 4,096 rows": "train a5a --rows 4096",
     "polynomial": "train a5a --model polynomial",
     "spline": "train a5a --model spline",
+    "spline, 4,096 rows": "train a5a --model spline --rows 4096 --steps 20",
     "mri, 200 steps": f"{CHEST} --steps 200",
     "mri lbfgs, 2 steps": f"{CHEST} --model admm-net --optimizer lbfgs --steps 2",
     "sparse": "sparse train",
