@@ -97,7 +97,7 @@ def _lbfgsb(
             norms[: len(trace), task] = trace
         return norms
 
-    # SciPy's BLAS threads and the kernels' would spin against each other, at 50 times the time.
+    # SciPy's BLAS threads and the kernels' would spin against each other, at 40 times the time.
     with threadpool_limits(1, user_api="blas"):
         return Outcome.timed(run)
 
