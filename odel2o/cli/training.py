@@ -13,6 +13,7 @@ def training(out: Path) -> Iterator[None]:
     import torch.distributed
 
     from odel2o import ranks
+    from odel2o.io.run_folder import checkpoint_of
 
     with ExitStack() as stack:
         if torch.distributed.is_torchelastic_launched():
@@ -22,6 +23,6 @@ def training(out: Path) -> Iterator[None]:
         try:
             yield
         except (KeyboardInterrupt, OSError):
-            if ranks.is_first() and Path(f"{out.resolve()}.checkpoint").exists():
+            if ranks.is_first() and checkpoint_of(out).exists():
                 print("To go on from here, repeat the command with --resume.", file=sys.stderr)
             raise

@@ -54,6 +54,10 @@ def check_output(out: PathLike, suffixes: tuple[str, ...], inputs: Iterable[Any]
         raise InputError(f"{out} belongs to a run: choose another name for the output")
 
 
+def checkpoint_of(folder: PathLike) -> Path:
+    return Path(f"{Path(folder).resolve()}.checkpoint")
+
+
 def check_destination(folder: PathLike, overwrite: bool) -> None:
     """Refuse a destination before the training that would fill it."""
     path = Path(folder)
@@ -106,7 +110,7 @@ def _move_into_place(scratch: Path, path: Path) -> None:
 def read_run(folder: PathLike, kind: str | None = None) -> Run:
     """Read a run folder, which must be of `kind` if that is given."""
     path = Path(folder)
-    if Path(f"{path.resolve()}.checkpoint").exists() and not path.exists():
+    if checkpoint_of(path).exists() and not path.exists():
         raise InputError(f"{path} has not finished training: repeat its command with --resume")
     if not path.exists():
         raise InputError(f"{path} is not a run folder: it does not exist")

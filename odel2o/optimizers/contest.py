@@ -12,7 +12,7 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.flows.metric import Metric
 from odel2o.optimizers import baselines
-from odel2o.optimizers.search import Oracle, Policy, oracle_of
+from odel2o.optimizers.search import Oracle, metric_on, oracle_of
 from odel2o.problems.family import smoothness
 from odel2o.problems.linear import LinearTasks
 from odel2o.problems.tasks import host_array
@@ -86,7 +86,7 @@ def _lbfgsb(
 ) -> Outcome:
     tasks, x0, support = tasks.narrowed(x0)
     oracles = [oracle_of(tasks.single(task), x0[:1]) for task in range(tasks.size)]
-    metric = Policy(metric=metric).on(support).metric
+    metric = metric_on(metric, support)
     metrics = [metric and metric.of_task(task) for task in range(tasks.size)]
 
     def run() -> np.ndarray:

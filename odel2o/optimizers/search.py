@@ -34,19 +34,24 @@ class Policy:
     def learned_steps(self) -> int:
         return len(self.schedule) or len(self.gains)
 
-    def check(self, dimension: int) -> None:
-        if self.metric is not None and self.metric.scale.shape[-1] != dimension:
-            raise InputError(
-                f"this optimizer was trained for dimension {len(self.metric.scale)}, "
-                f"but the problem has dimension {dimension}"
-            )
-
     def on(self, support: Support | None) -> "Policy":
         """The same steps in each task's local coordinates."""
-        if support is None or self.metric is None:
-            return self
-        self.check(support.dimension)
-        return replace(self, metric=self.metric.on_columns(support.columns, support.present))
+        return replace(self, metric=metric_on(self.metric, support))
+
+
+def metric_on(metric: Metric | None, support: Support | None) -> Metric | None:
+    if metric is None or support is None:
+        return metric
+    _check_dimension(metric, support.dimension)
+    return metric.on_columns(support.columns, support.present)
+
+
+def _check_dimension(metric: Metric, dimension: int) -> None:
+    if metric.scale.shape[-1] != dimension:
+        raise InputError(
+            f"this optimizer was trained for dimension {len(metric.scale)}, "
+            f"but the problem has dimension {dimension}"
+        )
 
 
 class Method(Protocol):
@@ -66,7 +71,7 @@ class Search:
     ) -> None:
         count, dimension = x0.shape
         metric = policy.metric or Metric.identity(dimension)
-        policy.check(dimension)
+        _check_dimension(metric, dimension)
         if count > 1 and count * dimension > MAX_BATCH_NUMBERS:
             raise InputError(
                 f"{count} tasks of dimension {dimension} are past the limit of "

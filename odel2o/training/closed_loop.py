@@ -13,7 +13,7 @@ from torch import Tensor
 from odel2o import ranks
 from odel2o.flows.metric import Metric
 from odel2o.optimizers.learned import METRIC_PARTS, minimize
-from odel2o.optimizers.search import Policy
+from odel2o.optimizers.search import Policy, metric_on
 from odel2o.problems.family import Family
 from odel2o.problems.tasks import host_array
 from odel2o.training.batches import Batch
@@ -114,7 +114,7 @@ class ClosedLoopTrainer:
         """The typical multiple of -P g that minimises the quadratic model at the start."""
         tasks, x0 = self.validation.tasks, self.validation.x0
         g = direction = tasks.gradient(x0)
-        if (metric := Policy(metric=metric).on(self.validation.support).metric) is not None:
+        if (metric := metric_on(metric, self.validation.support)) is not None:
             own = map(metric.of_task, range(len(g)))
             rows = [
                 p.factor(p.factor_transposed(row))
@@ -140,7 +140,7 @@ class ClosedLoopTrainer:
         candidates[:, -1] = candidates[:, -1].clip(max=np.log(LATE_GAIN_LIMIT))
 
         def mean_costs(rows: slice) -> Tensor:
-            metric = Policy(metric=self.metric).on(batch.support).metric
+            metric = metric_on(self.metric, batch.support)
             policies = (_policy(logs, metric) for logs in candidates[rows])
             costs = [batch.own_costs(p, self.settings.tol, self.limit).mean() for p in policies]
             return torch.tensor(costs, dtype=torch.float64)

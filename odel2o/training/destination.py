@@ -8,7 +8,14 @@ from odel2o import ranks
 from odel2o.errors import InputError
 from odel2o.io.checkpoint import pack_state
 from odel2o.io.files import PathLike, atomic_write
-from odel2o.io.run_folder import MANIFEST, Run, check_destination, read_run, write_run
+from odel2o.io.run_folder import (
+    MANIFEST,
+    Run,
+    check_destination,
+    checkpoint_of,
+    read_run,
+    write_run,
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Destination:
     def checkpoint(self) -> Path | None:
         if self.out is None or not ranks.is_first():
             return None
-        return Path(f"{Path(self.out).resolve()}.checkpoint")
+        return checkpoint_of(self.out)
 
     def _check(self) -> bytes:
         if self.out is not None and self.checkpoint is not None:

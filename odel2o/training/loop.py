@@ -65,6 +65,8 @@ def train_run(
         record = earlier["record"]
 
     def checkpoint() -> None:
+        if destination.out is None and ranks.count() == 1:  # nobody would read it
+            return
         state = {"identity": identity, "record": record, "trainer": trainer.state_dict()}
         packed = ranks.from_first(lambda: pack_state(state))
         destination.save_checkpoint(packed)
