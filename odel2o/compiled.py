@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 
 threads_usable = True
@@ -26,7 +27,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def kernel(**options: Any) -> Callable[[Any], Any]:
-    """`numba.njit`, cached beside the source or else in the user's home, if either is writable."""
+    """`numba.njit`, cached beside the source or else in the user's home, if either is writable.
+
+    A loop that stores has a vector and a scalar version, and the arrays' addresses choose between
+    them. So that both round alike, keep "reassoc" to loops that only sum, and "contract" away from
+    a b + c d. experiments/same_bits.py checks this.
+    """
 
     def compile_lazily(function: Any) -> Any:
         dispatcher = numba.njit(function, **options)
@@ -48,3 +54,11 @@ def threaded_kernel(**options: Any) -> Callable[[Any], Callable[..., Any]]:
         return lambda *arguments: (parallel if threads_usable else serial)(*arguments)
 
     return compile_both
+
+
+@kernel(fastmath={"contract", "reassoc"}, forceinline=True)
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    total = a.dtype.type(0)
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odel2o.compiled import kernel
+from odel2o.compiled import dot, kernel
 from odel2o.flows.models import Flow
 from odel2o.flows.schemes import gains, resting_offset
 from odel2o.problems.tasks import HostOracle, Tasks, host_array
 from odel2o.solver.field import FusedField
 
 Array = np.ndarray
-KERNEL: Any = {"fastmath": {"contract", "reassoc"}}
 
 
 class FlowField:
@@ -82,7 +81,7 @@ class FusedFlowField(FlowField, FusedField):
         return self.oracle.gradient(x, np.ones(len(x), dtype=bool))
 
 
-@kernel(**KERNEL)
+@kernel()
 def _mix(c: Array, y: Array, g: Array, out: Array) -> None:
     n = g.shape[1]
     for task in range(len(g)):
@@ -94,23 +93,21 @@ def _mix(c: Array, y: Array, g: Array, out: Array) -> None:
             v_slope[i] = r * z + w * g[task, i]
 
 
-@kernel(**KERNEL)
+@kernel()
 def _unmix(c: Array, y: Array, g: Array, of_slope: Array, of_c: Array, of_y: Array) -> Array:
     """The transpose of `_mix`. Returns the cotangent of g."""
-    n, of_g = g.shape[1], np.empty_like(g)
+    n, of_g, z = g.shape[1], np.empty_like(g), np.empty(g.shape[1])
     for task in range(len(g)):
         p, q, r, w = c[task, 0], c[task, 1], c[task, 2], c[task, 3]
         x, v, upper, lower = y[task, :n], y[task, n:], of_slope[task, :n], of_slope[task, n:]
         of_x, of_v = of_y[task, :n], of_y[task, n:]
-        of_p, of_q, of_r, of_w = 0.0, 0.0, 0.0, 0.0
         for i in range(n):
-            z = v[i] - x[i]
-            of_p, of_q = of_p + upper[i] * z, of_q + upper[i] * g[task, i]
-            of_r, of_w = of_r + lower[i] * z, of_w + lower[i] * g[task, i]
+            z[i] = v[i] - x[i]
+        of_c[task, 0], of_c[task, 1] = dot(upper, z), dot(upper, g[task])
+        of_c[task, 2], of_c[task, 3] = dot(lower, z), dot(lower, g[task])
         for i in range(n):
             of_z = p * upper[i] + r * lower[i]
             of_x[i], of_v[i] = -of_z, of_z
         for i in range(n):
             of_g[task, i] = q * upper[i] + w * lower[i]
-        of_c[task, 0], of_c[task, 1], of_c[task, 2], of_c[task, 3] = of_p, of_q, of_r, of_w
     return of_g

@@ -49,6 +49,7 @@ def _clearance(start: np.ndarray, end: np.ndarray, accepted: np.ndarray) -> np.n
             for i in range(start.shape[1]):
                 first, change = start[task, i], end[task, i] - start[task, i]
                 square, inner, chord = square + first**2, inner + first * change, chord + change**2
+            for i in range(start.shape[1]):
                 start[task, i] = end[task, i]
             along = min(max(-inner / chord, 0.0), 1.0)
             nearest = abs(square + along * (2 * inner + along * chord))

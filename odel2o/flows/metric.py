@@ -4,18 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odel2o.compiled import kernel
+from odel2o.compiled import dot, kernel
 
 
-@kernel(fastmath={"contract", "reassoc"})
+@kernel(fastmath={"contract"})
 def stretch(basis: np.ndarray, gains: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """Multiply the vector's component along each row of `basis` by its gain."""
     result = vector.copy()
     for row in range(len(basis)):
-        along = 0.0
-        for i in range(len(vector)):
-            along += basis[row, i] * vector[i]
-        along *= gains[row] - 1
+        along = dot(basis[row], vector) * (gains[row] - 1)
         for i in range(len(vector)):
             result[i] += along * basis[row, i]
     return result

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from odel2o.compiled import kernel
+from odel2o.compiled import dot, kernel
 from odel2o.flows.metric import stretch
 
 RUNNING, CONVERGED, STALLED, NOT_FINITE = range(4)
@@ -33,15 +33,7 @@ PROGRESS = np.dtype(
     [(name, np.int64) for name in COUNTS] + [(name, np.float64) for name in MEASURES]
 )
 Array = np.ndarray
-KERNEL: Any = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
-
-
-@kernel(**KERNEL)
-def _dot(a: Array, b: Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
+KERNEL: Any = {"error_model": "numpy"}
 
 
 @kernel(**KERNEL)
@@ -75,10 +67,10 @@ def _open_loop_step(
     momentum, correction, rate = schedule[index, 0], schedule[index, 1], schedule[index, 2]
     _blend(change, 1.0, g, -1.0 if index else 0.0, change)
     if guarded:
-        if task.idle > OPEN_LOOP_PATIENCE or _dot(g, g) > (GROWTH_LIMIT * task.first_norm) ** 2:
+        if task.idle > OPEN_LOOP_PATIENCE or dot(g, g) > (GROWTH_LIMIT * task.first_norm) ** 2:
             return False
         if index == 1:
-            curvature = _dot(change, change) / _dot(step, change)
+            curvature = dot(change, change) / dot(step, change)
             task.scale = 1 / curvature if 0 < curvature < np.inf else task.scale
             if not FAMILIAR_FIRST_STEP[0] < rate * curvature < FAMILIAR_FIRST_STEP[1]:
                 return False
@@ -98,13 +90,13 @@ def _secant_step(task: Any, own: Array, pairs: Array, memory: int, scale: float)
     _blend(step, -scale, own[P_GRADIENT], 0.0, residual)
     for age in range(count):
         pair = pairs[(task.pairs - 1 - age) % MEMORY]
-        weights[0, age] = 1 / _dot(pair[MOVE], pair[CHANGE])
-        weights[1, age] = weights[0, age] * _dot(pair[MOVE], residual)
+        weights[0, age] = 1 / dot(pair[MOVE], pair[CHANGE])
+        weights[1, age] = weights[0, age] * dot(pair[MOVE], residual)
         _blend(residual, 1.0, residual, -weights[1, age], pair[CHANGE])
         _blend(step, 1.0, step, scale * weights[1, age], pair[P_CHANGE])
     for age in range(count - 1, -1, -1):
         pair = pairs[(task.pairs - 1 - age) % MEMORY]
-        momentum = -weights[1, age] - weights[0, age] * _dot(pair[CHANGE], step)
+        momentum = -weights[1, age] - weights[0, age] * dot(pair[CHANGE], step)
         _blend(step, 1.0, step, momentum, pair[MOVE])
 
 
@@ -118,8 +110,8 @@ def _propose(task: Any, own: Array, pairs: Array, gains: Array) -> None:
         _blend(step, gains[task.steps, 1], step, 0.0, g)
     else:
         _secant_step(task, own, pairs, MEMORY, task.scale)
-    length, norm = np.sqrt(_dot(step, step)), np.sqrt(_dot(g, g))
-    descends = -_dot(g, step) >= LEAST_COSINE * length * norm
+    length, norm = np.sqrt(dot(step, step)), np.sqrt(dot(g, g))
+    descends = -dot(g, step) >= LEAST_COSINE * length * norm
     if not (descends and LEAST_LENGTH * norm <= length < np.inf):
         _steepest_descent(task, own)
 
@@ -127,7 +119,7 @@ def _propose(task: Any, own: Array, pairs: Array, gains: Array) -> None:
 @kernel(**KERNEL)
 def _steepest_descent(task: Any, own: Array) -> None:
     g = own[GRADIENT]
-    rate = task.scale * _dot(g, own[P_GRADIENT]) / _dot(g, g)
+    rate = task.scale * dot(g, own[P_GRADIENT]) / dot(g, g)
     task.pairs = 0
     _blend(own[STEP], -rate if LEAST_LENGTH < rate < np.inf else -1.0, g, 0.0, g)
 
@@ -135,15 +127,15 @@ def _steepest_descent(task: Any, own: Array) -> None:
 @kernel(**KERNEL)
 def _learn_curvature(task: Any, own: Array, pairs: Array, g: Array, pg: Array) -> None:
     step = own[STEP]
-    bend = _dot(step, g) - _dot(step, own[GRADIENT])
-    if not bend > -1e-10 * _dot(step, own[GRADIENT]):  # flat or concave: just go further
+    bend = dot(step, g) - dot(step, own[GRADIENT])
+    if not bend > -1e-10 * dot(step, own[GRADIENT]):  # flat or concave: just go further
         task.pairs, task.scale = 0, 10 * task.scale
         return
     pair = pairs[task.pairs % MEMORY]
     _copy(pair[MOVE], step)
     _blend(pair[CHANGE], 1.0, g, -1.0, own[GRADIENT])
     _blend(pair[P_CHANGE], 1.0, pg, -1.0, own[P_GRADIENT])
-    scale = bend / _dot(pair[CHANGE], pair[P_CHANGE])
+    scale = bend / dot(pair[CHANGE], pair[P_CHANGE])
     task.pairs, task.scale = task.pairs + 1, scale if 0 < scale < np.inf else task.scale
 
 
@@ -187,7 +179,7 @@ def advance(
             continue
         x, value, g = points[row], values[row], gradients[row]
         scale, basis = scales[row % len(scales)], bases[row % len(bases)]
-        norm, pg = np.sqrt(_dot(g, g)), np.empty(len(g))
+        norm, pg = np.sqrt(dot(g, g)), np.empty(len(g))
         for i in range(len(g)):
             pg[i] = scale[i] * g[i]
         pg = stretch(basis, basis_gains, pg)
@@ -228,7 +220,7 @@ def advance(
                 task.least_norm = norm
                 _propose(task, own, pairs, gains)
         else:
-            first_slope, last_slope = _dot(own[GRADIENT], own[STEP]), _dot(g, own[STEP])
+            first_slope, last_slope = dot(own[GRADIENT], own[STEP]), dot(g, own[STEP])
             level = abs(rise) <= slack and last_slope <= (2 * ARMIJO - 1) * first_slope
             if not guarded or (finite and (rise <= ARMIJO * first_slope or level)):
                 _learn_curvature(task, own, pairs, g, pg)

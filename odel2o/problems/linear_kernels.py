@@ -77,16 +77,16 @@ def _dense_multiply(block: Array, x: Array, out: Array) -> None:
         out[row] = total
 
 
-@kernel(**REORDERED)
+@kernel(**STRICT)
 def _dense_add_rows(block: Array, weights: Array, out: Array) -> None:
     whole = len(weights) - len(weights) % 4
     for row in range(0, whole, 4):
         a, b, c, d = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
         at = uint64(row)
         for column in range(len(out)):
-            upper = a * block[at, column] + b * block[at + uint64(1), column]
-            lower = c * block[at + uint64(2), column] + d * block[at + uint64(3), column]
-            out[column] += upper + lower
+            total = out[column] + a * block[at, column] + b * block[at + uint64(1), column]
+            total += c * block[at + uint64(2), column]
+            out[column] = total + d * block[at + uint64(3), column]
     for row in range(whole, len(weights)):
         for column in range(len(out)):
             out[column] += weights[row] * block[row, column]

@@ -12,9 +12,9 @@ from odel2o.compiled import kernel, threaded_kernel
 
 Array = np.ndarray
 # No "nnan" or "ninf": a diverged stage must stay visible.
-_FAST = {"reassoc", "contract", "arcp", "nsz"}
-_helper = kernel(fastmath=_FAST, forceinline=True, error_model="numpy")
-_kernel = threaded_kernel(fastmath=_FAST, error_model="numpy")
+_helper = kernel(fastmath={"contract"}, forceinline=True, error_model="numpy")
+_summing_helper = kernel(fastmath={"contract", "reassoc"}, forceinline=True)
+_kernel = threaded_kernel(fastmath={"contract"}, error_model="numpy")
 # Most responses fall between the same two knots. Adding them to several copies of the histogram
 # in turn keeps each addition from waiting for the last.
 HISTOGRAMS = 4
@@ -44,7 +44,7 @@ def _add_correlation(plane: Array, i: int, taps: Array, out: Array) -> None:
         )
 
 
-@_helper
+@_summing_helper
 def _add_tap_gradient(plane: Array, i: int, weights: Array, out: Array) -> None:
     """The adjoint of `_add_correlation` in its taps."""
     up, mid, down = _rows_around(plane, i)
@@ -62,6 +62,14 @@ def _add_tap_gradient(plane: Array, i: int, weights: Array, out: Array) -> None:
         s8 += w * down[j + 2]
     for tap, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7, s8)):
         out[tap] += total
+
+
+@_summing_helper
+def _add_step_gradient(d_new_beta: Array, d_v: Array, c: Array, z: Array, out: Array) -> None:
+    total = out.dtype.type(0)
+    for j in range(len(c)):
+        total += (d_new_beta[j] - d_v[j]) * (c[j] - z[j])
+    out[0] += total
 
 
 @_helper
@@ -215,11 +223,8 @@ def shrink_adjoint(
                     beyond = z[j]
                     z[j] = beyond + v[j] + part[j] * d_a[j]
                     d_a[j] = d_z[j] * (d_a[j] * per_unit if beyond == 0 else real(1))
-            d_step = real(0)
             for j in range(width):
-                d_sum, gap = d_new_beta[j] - d_v[j], c[j] - z[j]
-                d_step += d_sum * gap
-                v[j] = z[j] - beta[j] - step * gap
+                v[j] = z[j] - beta[j] - step * (c[j] - z[j])
             for j in range(width):
                 d_sum = d_new_beta[j] - d_v[j]
                 d_beta[j] = d_sum + d_a[j]
@@ -227,7 +232,7 @@ def shrink_adjoint(
             _wrap(d_c_row)
             _add_tap_gradient(x[n], i, d_c_row[1:-1], out[:9])
             _add_tap_gradient(d_r[n], i, v, out[9:18])
-            out[18] += d_step
+            _add_step_gradient(d_new_beta, d_v, c, z, out[18:])
 
 
 @_kernel

@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from odel2o.compiled import kernel, threaded_kernel
+from odel2o.compiled import dot, kernel, threaded_kernel
 
 if TYPE_CHECKING:
     from odel2o.unrolled.sparse.vamp import Vamp
@@ -22,7 +22,7 @@ _LEVEL_TABLES = ("precisions", "filters", "evidence", "variances")
 _GATE_TABLES = ("curves", "atoms", "squares")
 _ONE_CORE_ENTRIES = 2**20
 Tables = tuple[ndarray, ...]
-_REORDER = {"reassoc", "contract", "arcp", "nsz", "nnan"}
+_FAST = {"contract", "nsz", "nnan"}
 
 
 def fused_layer(network: "Vamp") -> Callable[[int, Tensor, Tensor], Tensor]:
@@ -79,7 +79,7 @@ def _filter(
         variance[i] = _filter_signal(state[i], constants[i], measured, levels, filtered[i])
 
 
-@kernel(fastmath=_REORDER, error_model="numpy")
+@kernel(fastmath=_FAST, error_model="numpy")
 def _filter_signal(
     state: ndarray, constants: ndarray, measured: int, levels: Tables, filtered: ndarray
 ) -> float:
@@ -91,10 +91,7 @@ def _filter_signal(
         filtered[j] = p[j] * p[j]
     best = real(-1e30)
     for level in range(NOISE_LEVELS):
-        energy = real(floor)
-        for j in range(len(p)):
-            energy += filtered[j] * precisions[level, j]
-        energies[level] = energy
+        energies[level] = energy = floor + dot(filtered, precisions[level])
         odds[level] = evidence[level] - real(measured / 2) * np.log(energy)
         best = max(best, odds[level])
     for j in range(len(p)):
@@ -126,7 +123,7 @@ def _denoise(
         _denoise_signal(state[i], constants[i], step[i], filtered[i], variance[i], gates, new[i])
 
 
-@kernel(fastmath=_REORDER, error_model="numpy")
+@kernel(fastmath=_FAST, error_model="numpy")
 def _denoise_signal(
     state: ndarray,
     constants: ndarray,
@@ -148,34 +145,41 @@ def _denoise_signal(
     width = _curve(curves, 1, q)
     onset, scale = real(_curve(curves, 0, q) / width), real(1 / (np.sqrt(variance) * width))
     height = real(1 / (1 + _curve(curves, 2, q) * variance / power))
-    slope, one = real(0), real(1)
+    one, slopes = real(1), new_point  # which is free until their sum is taken
     for j in range(columns):
         v = point[j] + step[j]
         u = abs(v) * scale
         ramp = min(max(u - onset, real(0)), one)
         gate = ramp * ramp * (real(3) - real(2) * ramp)
         x[j] = v * gate * height
-        slope += gate + real(6) * u * ramp * (one - ramp)
+        slopes[j] = gate + real(6) * u * ramp * (one - ramp)
 
-    divergence = min(_curve(curves, 3, q) * slope * height / columns, MAX_DIVERGENCE)
+    divergence = min(_curve(curves, 3, q) * _sum(slopes) * height / columns, MAX_DIVERGENCE)
     reach, rate = real(divergence / (1 - divergence)), real(1 / (1 + _curve(curves, 4, q)))
     for j in range(rows):
         r[j] = constants[j]
     _add_rows(atoms, x, -1, r)
     for j in range(columns):
         new_point[j] = point[j] + rate * (x[j] + reach * (x[j] - point[j] - step[j]) - point[j])
-    misfit = real(0)
     for j in range(rows):
         new_p[j] = p[j] + rate * (r[j] + reach * (r[j] - p[j] + filtered[j] * squares[j]) - p[j])
-        misfit += r[j] * r[j]
 
+    misfit = dot(r, r)
     new[-1] = min(state[-1], misfit)
     if misfit > MAX_RESIDUAL_RISE * state[-1]:
         for j in range(half):
             new[j] = state[j]
 
 
-@kernel(fastmath=_REORDER)
+@kernel(fastmath={"reassoc"}, forceinline=True)
+def _sum(values: ndarray) -> float:
+    total = values.dtype.type(0)
+    for j in range(len(values)):
+        total += values[j]
+    return total
+
+
+@kernel(fastmath=_FAST)
 def _curve(curves: ndarray, column: int, q: float) -> float:
     a, b, c, d = (
         np.log(curves[0, column]),
@@ -186,7 +190,7 @@ def _curve(curves: ndarray, column: int, q: float) -> float:
     return np.exp((1 - q) ** 2 * ((1 - q) * a + 3 * q * b) + q**2 * (3 * (1 - q) * c + q * d))
 
 
-@kernel(fastmath=_REORDER)
+@kernel(fastmath=_FAST)
 def _add_rows(matrix: ndarray, weights: ndarray, sign: int, total: ndarray) -> None:
     """total += sign weights @ matrix over the nonzero weights, four rows to a pass."""
     rows, count, factor = np.empty(len(weights) + 1, np.uint32), 0, total.dtype.type(sign)
