@@ -111,7 +111,8 @@ def fit(
     print(result.reading)
     print(
         f"Saved {len(result.coefficients)} coefficients to {out}: loss {result.loss:.6g}, "
-        f"gradient norm {result.gradient_norm:.2g}, {result.evaluations} evaluations."
+        f"gradient norm {result.gradient_norm:.2g}, {result.evaluations} evaluations"
+        + (f", Newton steps: {result.newton_steps}." if result.newton_steps else ".")
     )
 
 

@@ -9,6 +9,7 @@ from odel2o.errors import SolveError
 from odel2o.io.files import PathLike, write_npy
 from odel2o.io.labelled import Rows
 from odel2o.io.run_folder import check_output
+from odel2o.optimizers import newton
 from odel2o.optimizers.learned import LearnedOptimizer, Minima, as_optimizer
 from odel2o.problems.devices import usable_device
 from odel2o.problems.family import column_scale, scaled, starting_point
@@ -25,6 +26,7 @@ class Fit:
     gradient_norm: float  # with the columns and targets scaled as in training
     evaluations: int
     reading: str  # which columns were the features and the label
+    newton_steps: int  # each built a Hessian, which `evaluations` does not count
 
 
 def fit(
@@ -58,16 +60,23 @@ def fit(
             f"norm is {minima.gradient_norm.item():.2g} after {evaluations} evaluations; loosen "
             "the tolerance"
         )
-    if tol is None and record["classes"] is None:
-        minima, more = _refined(model, tasks, minima)
-        evaluations += more
+    newton_steps = 0
+    for _ in range(REFINEMENTS if tol is None else 0):
+        if record["classes"] is None:
+            minima, more = _refined(model, tasks, minima)
+            evaluations += more
+        descent = newton.descend(tasks, minima.x)
+        minima = model.minimize(tasks, descent.x)  # the columns that Newton left out follow
+        evaluations += descent.evaluations + int(minima.evaluations)
+        newton_steps += descent.steps
+        if descent.was_near or tasks.dimension <= newton.MOST_COLUMNS:
+            break
     coefficients = minima.x[0].numpy(force=True) * (largest > 0) * model.target_scale / scale
     if out is not None:
         write_npy(out, coefficients)
     loss = minima.value.item() * model.target_scale ** settings["power"]
-    return Fit(
-        coefficients, loss, minima.gradient_norm.item(), evaluations, describe_reading(record)
-    )
+    norm, reading = minima.gradient_norm.item(), describe_reading(record)
+    return Fit(coefficients, loss, norm, evaluations, reading, newton_steps)
 
 
 def _in_other_units(rows: Rows, ratio: np.ndarray) -> np.ndarray:

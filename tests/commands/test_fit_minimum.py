@@ -1,0 +1,81 @@
+"""`fit` finds the minimum on raw columns, where a small gradient does not show it."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn.datasets import dump_svmlight_file
+from sklearn.linear_model import LogisticRegression
+
+import odel2o
+
+COUNT = 1000
+
+
+def sample(offset=0.0, count=COUNT):
+    rng = np.random.default_rng(0)
+    features = np.column_stack((rng.normal(size=(count, 2)), np.ones(count)))
+    return features, (features @ [2, -1, offset] + rng.logistic(size=count) > 0).astype(float)
+
+
+def fitted(folder, features, labels, **options):
+    file = folder / ("data" if scipy.sparse.issparse(features) else "data.npz")
+    if scipy.sparse.issparse(features):
+        dump_svmlight_file(features, labels, str(file))
+    else:
+        np.savez(file, X=features, y=labels)
+    return odel2o.fit(odel2o.train(file, steps=0, progress=False, **options), file).coefficients
+
+
+def reference(features, labels, l2=0.0):
+    strength = 1 / (l2 * len(labels)) if l2 else np.inf
+    model = LogisticRegression(C=strength, fit_intercept=False, tol=1e-12, max_iter=1000)
+    return model.fit(features, labels).coef_[0]
+
+
+@pytest.mark.parametrize(("origin", "unit"), [(20270115, 8), (1.8e9, 1e5), (1.8e9, 15)])
+def test_a_column_of_dates(origin, unit, tmp_path):
+    features, labels = sample()
+    raw = features * [unit, 1, 1] + [origin, 0, 0]
+    expected = features @ reference(features, labels)
+    np.testing.assert_allclose(raw @ fitted(tmp_path, raw, labels), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("power", [2, 4])
+def test_regression_on_dates(power, tmp_path):
+    features, _ = sample()
+    raw, exact = features * [8, 1, 1] + [20270115, 0, 0], features @ [3, 1, 2]
+    found = fitted(tmp_path, raw, exact, loss="lp", power=power)
+    np.testing.assert_allclose(raw @ found, exact, atol=1e-3)
+
+
+@pytest.mark.parametrize("outlier", [99999, 1e12])
+def test_an_outlier_on_its_own_side_changes_nothing(outlier, tmp_path):
+    features, labels = sample()
+    found = fitted(tmp_path, np.vstack((features, [outlier, 0, 1])), np.append(labels, 1))
+    np.testing.assert_allclose(found, reference(features, labels), atol=1e-4)
+
+
+def test_a_rare_class_and_a_long_tailed_column(tmp_path):
+    features, labels = sample(offset=-9, count=30_000)
+    features[:, 0] = np.exp(2 * features[:, 0])
+    np.testing.assert_allclose(
+        fitted(tmp_path, features, labels), reference(features, labels), rtol=2e-3
+    )
+
+
+def test_a_penalty_and_columns_that_depend_on_each_other(tmp_path):
+    features, labels = sample()
+    group = features[:, 1] > 0
+    features = np.column_stack((features / abs(features).max(axis=0), group, ~group))
+    for l2 in (0.0, 0.01):
+        found, expected = fitted(tmp_path, features, labels, l2=l2), reference(features, labels, l2)
+        np.testing.assert_allclose(features @ found, features @ expected, atol=1e-3)
+        assert abs(found).max() < 20
+
+
+def test_dates_beside_many_sparse_columns(tmp_path):
+    features, labels = sample()
+    raw = features * [8, 1, 1] + [20270115, 0, 0]
+    rare = scipy.sparse.csr_array(([1.0], ([0], [5000])), (COUNT, 5001))
+    found = fitted(tmp_path, scipy.sparse.csr_matrix(scipy.sparse.hstack((raw, rare))), labels)
+    np.testing.assert_allclose(found[:2] * [8, 1], reference(features, labels)[:2], rtol=0.01)
