@@ -16,10 +16,12 @@ from odel2o.errors import SolveError
 from odel2o.solver.backprop import Backprop
 from odel2o.solver.closure import ClosureGradients, ClosureWatch
 from odel2o.solver.field import Iteration
+from odel2o.solver.replay import Draws, Replay
 from odel2o.solver.step import Interval, Step, Stepper, Tap
 from odel2o.solver.system import System
 
 Pair = tuple[Tensor, Tensor | None]  # a state and a carry, or their cotangents
+CHANGED_STEP, ROUNDING_UNITS = 1e-3, 100
 
 
 @dataclass(slots=True)
@@ -29,6 +31,7 @@ class Entry:
     interval: Interval
     accepted: np.ndarray
     rejected: np.ndarray | None
+    draws: Draws | None  # if the field drew random numbers
     taps: list[tuple[int, Tap]] = field(default_factory=list)
 
 
@@ -49,6 +52,8 @@ class StepAdjoint(Backprop):
         self.spacing = 1
         self.closure = ClosureWatch()
         self.start: Pair | None = None
+        self.replay = Replay(system.layout.device)
+        self.draws: Draws | None = None
 
     def begin(self, t: np.ndarray, y: Tensor, active: np.ndarray) -> Pair:
         self.start = y, carry = super().begin(t, y, active)
@@ -62,8 +67,15 @@ class StepAdjoint(Backprop):
         return torch.no_grad()
 
     def attempt(self, interval: Interval, y: Tensor, carry: Tensor | None) -> Step:
+        before = self.replay.generators()
         with self.closure:
-            return super().attempt(interval, y, carry)
+            step = super().attempt(interval, y, carry)
+        self.draws = self.replay.if_drawn_from(before)
+        return step
+
+    def retake(self, entry: Entry, y: Tensor, carry: Tensor | None) -> Step:
+        with self.replay.as_before(entry.draws):
+            return super().attempt(entry.interval, y, carry)
 
     def record(
         self,
@@ -74,7 +86,7 @@ class StepAdjoint(Backprop):
         rejected: np.ndarray | None,
     ) -> Pair:
         number = len(self.entries)
-        self.entries.append(Entry(interval, accepted, rejected))
+        self.entries.append(Entry(interval, accepted, rejected, self.draws))
         self.budget -= self.bytes_kept(step)
         if self.budget >= 0:
             self.stored.append(self.keep(step, carry))
@@ -87,7 +99,9 @@ class StepAdjoint(Backprop):
                     n for n in self.checkpoints if n % self.spacing and n not in self.pinned
                 ]:
                     del self.checkpoints[old]
-        return self.advance(step, carry, rejected)
+        after = self.advance(step, carry, rejected)
+        self.last_step = step.y0, carry, after[0]
+        return after
 
     def keep(self, step: Step, carry: Tensor | None) -> Any:
         return step.y0, carry
@@ -109,7 +123,7 @@ class StepAdjoint(Backprop):
         if self.first_slope is not None:
             self.closure.note_leaves(self.first_slope, [self.start[0]])
         # A field may flag the solver's own states as needing gradients; they are not parameters.
-        kept = [*self.stored, *self.checkpoints.values(), self.readings]
+        kept = [*self.stored, *self.checkpoints.values(), self.last_step, self.readings]
         ours = {id(item) for group in kept if isinstance(group, tuple | list) for item in group}
         tensors = [tensor for tensor in self.closure.seen.values() if id(tensor) not in ours]
         start, self.start, self.first_slope = self.start, None, None
@@ -124,13 +138,26 @@ class StepAdjoint(Backprop):
         assert pair is not None
         return pair
 
+    def check_unchanged(self) -> None:
+        """The field must still take the last step as it did."""
+        entry, (y0, carry, y1) = self.entries[-1], self.last_step
+        again, _ = self.advance(self.retake(entry, y0, carry), carry, entry.rejected)
+        gap, change, size = (x.nan_to_num(0, 0, 0).abs().max() for x in (again - y1, y1 - y0, y1))
+        if gap > CHANGED_STEP * change + ROUNDING_UNITS * torch.finfo(y1.dtype).eps * size:
+            raise SolveError(
+                "the field has changed since the solve, and this adjoint must take its steps "
+                "again. Call backward before you change what it reads (a loop's variable, an "
+                "attribute, train or eval mode), draw random numbers from PyTorch's default "
+                "generator only, or use odeint or adjoint='backprop'"
+            )
+
     def _in_reverse(self) -> Iterator[tuple[Entry, Any]]:
         end = len(self.entries)
         for first in sorted(self.checkpoints, reverse=True):
             y, carry = self.checkpoints[first]
             segment = []
             for entry in self.entries[first:end]:
-                step = Backprop.attempt(self, entry.interval, y, carry)
+                step = self.retake(entry, y, carry)
                 segment.append((entry, self.keep(step, carry)))
                 y, carry = self.advance(step, carry, entry.rejected)
             while segment:
@@ -149,7 +176,7 @@ class StepAdjoint(Backprop):
         leaves = [tensor.detach().requires_grad_() for tensor in kept if tensor is not None]
         y, carry = leaves[0], leaves[1] if len(leaves) > 1 else None
         with torch.enable_grad():
-            step = Backprop.attempt(self, entry.interval, y, carry)
+            step = self.retake(entry, y, carry)
             outputs: list[tuple[Tensor | None, Tensor | None]]
             outputs = [(tap.read(step), cotangent) for tap, cotangent in taps]
             if after is not None:
@@ -175,6 +202,7 @@ class _Adjoint(torch.autograd.Function):
         # Unpacking raises if a parameter was changed in place since the solve.
         if ctx.saved_tensors is None or all(cotangent is None for cotangent in cotangents):
             return None, None, None, *gradients.totals
+        ctx.tape.check_unchanged()
         with gradients.collecting():
             y0, carry = ctx.tape.backward(cotangents, gradients)
         return None, y0, carry, *gradients.totals

@@ -29,6 +29,9 @@ class FusedAdjoint(StepAdjoint):
     def attempt(self, interval: Interval, y: Tensor, carry: Tensor | None) -> Step:
         return self.stepper.attempt(interval, y, carry)
 
+    def retake(self, entry: Entry, y: Tensor, carry: Tensor | None) -> Step:
+        return self.stepper.attempt(entry.interval, y, carry)
+
     def keep(self, step: Step, carry: Tensor | None) -> Any:
         # Readings are linear in the step, so their pullback needs its shape and not its slopes.
         return Step(step.y1, step.y1, None, (), step.dense, step.scale, None, step.memo)

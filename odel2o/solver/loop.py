@@ -14,11 +14,13 @@ from odel2o.solver.backprop import Backprop
 from odel2o.solver.control import Control
 from odel2o.solver.detection import EventWatch
 from odel2o.solver.failures import NO_EVENT, diagnose
+from odel2o.solver.field import FusedField, Iteration
+from odel2o.solver.independence import Point, check_independence
 from odel2o.solver.solution import Status
 from odel2o.solver.step import Interval, Step, Tap
 from odel2o.solver.system import System
 
-UNDERFLOW_CHECK_STEPS = 8
+UNDERFLOW_CHECK_STEPS, INDEPENDENCE_CHECK_STEP = 8, 8
 FOREVER = 1e25  # steps at rest grow tenfold each time, and float32 ends at 3e38
 
 
@@ -67,7 +69,7 @@ class Integration:
             return
         self.y, self.carry = tape.begin(control.t0, y0, self.active)
         control.begin(self.y, self.carry, self.active)
-        index = 0
+        index, unchecked = 0, self._point()
         with tape.forward_mode():
             while np.count_nonzero(self.active):
                 interval = control.propose(index, self.active)
@@ -77,10 +79,21 @@ class Integration:
                     continue
                 self._advance(interval, step, control.judge(interval, errors))
                 index += 1
+                if unchecked and (index == INDEPENDENCE_CHECK_STEP or not self.active.any()):
+                    check_independence(self.system, unchecked, self._point() or unchecked)
+                    unchecked = None
                 if index >= self.max_steps:
                     self._fail(self.active, Status.MAX_STEPS)
                 if report is not None:
                     report(self)
+
+    def _point(self) -> Point | None:
+        """Where the samples are, if they may come to differ in time under a user's field."""
+        if not self.adaptive or self.carry is None or len(self.y) == 1:
+            return None
+        if isinstance(self.system.field, Iteration | FusedField):
+            return None
+        return Point(self.control.t.copy(), self.y, self.carry)
 
     def _advance(self, interval: Interval, step: Step, accepted: np.ndarray) -> None:
         rejected = None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from odel2o.errors import InputError
 from odel2o.solver.api import solve
 from odel2o.solver.control import to_host
 from odel2o.solver.events import Event
+from odel2o.solver.field import Iteration
 from odel2o.solver.methods import ADAMS_CORRECTS, METHOD_NAMES, find_tableau
 from odel2o.solver.state import Layout, State
 from odel2o.solver.tableau import Tableau
@@ -143,6 +145,10 @@ def _integrate(
             tolerance = layout.spread(tolerance)
             tolerance = tolerance.split(layout.sizes, dim=1) if layout.is_tuple else tolerance
         settings[name] = tolerance
+    if t.requires_grad and settings.get("step") is t and method not in ADAMS_CORRECTS:
+        return restore(_along_moving_grid(field, start, t, settings["method"], adjoint))
+    if isinstance(settings.get("step"), Tensor) and settings["step"].dim():
+        settings["step"] = to_host(settings["step"])
     if event_fn is None:
         end = t[-1].detach()
         return restore(solve(field, start, t[0], end, save_at=t, adjoint=adjoint, **settings).ys)
@@ -155,6 +161,24 @@ def _integrate(
     solution = solve(field, start, t[0], end_time, events=events, adjoint=adjoint, **settings)
     ends = [y if isinstance(y, Tensor) else torch.cat(y, dim=1) for y in (start, solution.y)]
     return solution.t[0].to(t), layout.unflatten(torch.stack(ends, dim=1))
+
+
+def _along_moving_grid(
+    field: Callable[..., Any], y0: State, t: Tensor, method: str | Tableau, adjoint: str
+) -> Any:
+    """Each step runs from 0 to 1 in a time of its own, so that its length has a gradient too."""
+
+    def take_step(k: int, y: State) -> State:
+        start, length = t[k], t[k + 1] - t[k]
+
+        def stretched(fraction: Tensor, y: State) -> State:
+            slope = field((start + length * fraction).to(fraction), y)
+            return length * slope if isinstance(slope, Tensor) else tuple(length * s for s in slope)
+
+        return solve(stretched, y, 0, 1, method, step=1).y
+
+    steps, nodes = Iteration(take_step), np.arange(len(t))
+    return solve(steps, y0, 0, len(t) - 1, "euler", step=1, save_at=nodes, adjoint=adjoint).ys
 
 
 def _check(func: Callable[..., Any], t: Tensor, event_fn: Any) -> None:
@@ -199,9 +223,7 @@ def _settings(
         raise InputError(f"option interp={interp!r} is not supported with method {method!r}")
     step = options.get("step_size")
     if step is None:
-        step = to_host(
-            options["grid_constructor"](func, y0, t) if "grid_constructor" in options else t
-        )
+        step = options["grid_constructor"](func, y0, t) if "grid_constructor" in options else t
     if tableau is not None and method != "euler" and interp == "linear":
         return {"method": _with_linear_interpolant(tableau), "step": step}
     return {"method": method, "step": step}
