@@ -93,13 +93,15 @@ def train(
     data = {"dictionary": _describe(dictionary, atoms.matrix)}
     if own is not None:
         data["signals"] = _describe(signals, own)
+    # safetensors has no complex128.
+    stored = torch.view_as_real(atoms.matrix) if atoms.is_complex else atoms.matrix
     run = train_run(
         trainer,
         KIND,
         asdict(settings),
         data,
         destination,
-        fixed={"dictionary": atoms.matrix},
+        fixed={"dictionary": stored},
         progress=progress,
     )
     return model_from_run(run)
@@ -122,9 +124,9 @@ def solve(
     With `tol`, each signal stops once its relative residual is that small. `dictionary` replaces
     the trained one. `key` names the measurements inside their file.
     """
-    if out is not None:
-        check_output(out, (".npy",), [measurements, dictionary])
     model = _model(run)
+    if out is not None:
+        check_output(out, (".npy",), [measurements, dictionary, model.provenance.get("data")])
     if dictionary is not None:
         model = model.with_dictionary(_array(dictionary))
     b = _array(measurements, key)
@@ -173,7 +175,8 @@ def compare(
 def model_from_run(run: Run) -> SparseModel:
     parameters = dict(run.tensors)
     try:
-        dictionary, settings = Dictionary(parameters.pop("dictionary")), Settings(**run.settings)
+        stored, settings = parameters.pop("dictionary"), Settings(**run.settings)
+        dictionary = Dictionary(torch.view_as_complex(stored) if stored.ndim == 3 else stored)
     except (KeyError, TypeError) as error:
         raise InputError(
             f"the run is damaged: no valid dictionary or settings ({error})"

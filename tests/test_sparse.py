@@ -102,9 +102,16 @@ def test_unnormalised_and_zero_columns_give_answers_in_the_users_units():
     ],
     ids=["rank-deficient", "tall", "identity", "complex", "binary", "scipy-sparse"],
 )
-def test_other_kinds_of_dictionary(dictionary):
+def test_other_kinds_of_dictionary(dictionary, tmp_path):
     x = X * np.exp(1j * np.arange(64)) if np.iscomplexobj(dictionary) else X
-    assert nmse(train(dictionary).solve(x @ dictionary.T, layers=40).x, x) < -100
+    train(dictionary, tmp_path / "run")
+    assert nmse(sparse.solve(tmp_path / "run", x @ dictionary.T, layers=40).x, x) < -100
+
+
+def test_the_answer_does_not_replace_a_training_file(tmp_path):
+    np.save(signals := tmp_path / "signals.npy", X)
+    with pytest.raises(InputError, match="is an input"):
+        sparse.solve(train(signals=signals), X @ D.T, signals)
 
 
 def test_the_default_model_copes_with_noise_that_it_was_not_told_of():

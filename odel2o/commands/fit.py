@@ -43,9 +43,7 @@ def fit(
     settings, known = model.run.settings, columns_of(model.run)
     (rows,), record = read_rows(data, settings["loss"], label, known, with_test=False)
     if out is not None:
-        check_output(
-            out, (".npy",), [file["path"] for file in (*record["files"], *model.run.data["files"])]
-        )
+        check_output(out, (".npy",), [record, model.run.data])
     assert model.column_scale is not None
     largest = column_scale(rows.features, empty=0.0)
     scale = model.column_scale

@@ -22,7 +22,8 @@ def read_labelled_table(
     file: Path, is_archive: bool, label: str | None, known: Columns | None, ignore: Sequence[str]
 ) -> tuple[Rows, Columns]:
     table: Table = {}
-    for name, values in (_archive(file) if is_archive else read_table(file)).items():
+    unused = ignore if known is None else known.ignored
+    for name, values in (_archive(file, unused) if is_archive else read_table(file)).items():
         key = name.casefold() if isinstance(name, str) else str(name + 1)
         table[name if key in table else key] = name, values
     numbered = not isinstance(next(iter(table.values()))[0], str)
@@ -53,17 +54,24 @@ def read_labelled_table(
     return Rows(matrix, _labels(table[target][1], file)), columns
 
 
-def _archive(file: Path) -> dict[str, np.ndarray]:
+def _archive(file: Path, unused: Sequence[str]) -> dict[str, np.ndarray]:
     arrays = read_archive(file)
     if is_scipy_sparse(arrays):
         raise InputError(
             f"{file} holds a sparse matrix and no labels: save both as LIBSVM text, with "
             "scikit-learn's dump_svmlight_file"
         )
-    if len({array.shape[:1] for array in arrays.values()}) != 1 or any(
-        array.ndim == 0 or array.size == 0 for array in arrays.values()
+    left_out = {name.casefold() for name in unused}
+    shapes = {name: a.shape for name, a in arrays.items() if name.casefold() not in left_out}
+    if len({shape[:1] for shape in shapes.values()}) != 1 or any(
+        not shape or 0 in shape for shape in shapes.values()
     ):
-        raise InputError(f"the arrays in {file} must all have one row for each example")
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise InputError(
+            f"{file} holds {listed or 'no array to use'}, but each array needs one row for each "
+            "example: leave the others out with --ignore"
+        )
+    arrays = {name: array if name in shapes else np.zeros(1) for name, array in arrays.items()}
     # A matrix is never the label, so it goes before the vectors.
     return dict(sorted(arrays.items(), key=lambda item: item[1].size == len(item[1])))
 

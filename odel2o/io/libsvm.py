@@ -8,6 +8,7 @@ import io
 import lzma
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,15 +22,18 @@ MAX_TEXT_BYTES = 2**31
 MAX_COLUMNS = 4 * 10**6
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 PIECE_BYTES, SMALL_FILE_BYTES, MAX_LINE_BYTES = 2**22, 2**26, 2**27
+SAMPLE_PARTS, SAMPLE_SLACK = 64, 1.1
+READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error)
 Parsed = tuple[scipy.sparse.csr_array, np.ndarray]
 
 
 def read_libsvm(path: Path) -> Parsed:
     """Features and labels. Column j holds index j, so a file that counts from 1 leaves 0 empty."""
     try:
+        _refuse_by_its_start(path)
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             parts = list(_parsed_pieces(*_measured(file, path), path))
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except READ_ERRORS as error:
         raise InputError(f"cannot read {path}: {error}") from error
     if not sum(len(labels) for _, labels in parts):
         raise InputError(f"{path} has no rows of data")
@@ -38,6 +42,21 @@ def read_libsvm(path: Path) -> Parsed:
     for block in blocks:
         block.resize(block.shape[0], width)
     return scipy.sparse.vstack(blocks, format="csr"), np.concatenate(labels)
+
+
+def _refuse_by_its_start(path: Path) -> None:
+    """Expanding a file up to the limit can take a minute, so a sample goes first."""
+    if (opener := OPENERS.get(path.suffix.lower())) is None:
+        return
+    with open(path, "rb") as packed, suppress(*READ_ERRORS):  # the sample is cut short
+        sample = packed.read(min(path.stat().st_size, MAX_TEXT_BYTES) // SAMPLE_PARTS)
+        with opener(io.BytesIO(sample)) as text:
+            text.seek(int(SAMPLE_SLACK * MAX_TEXT_BYTES) // SAMPLE_PARTS)
+            if text.read(1):
+                raise InputError(
+                    f"judged by its start, {path} expands past the limit of "
+                    f"{MAX_TEXT_BYTES >> 30} GiB: if it is smaller, unpack it first"
+                )
 
 
 def _measured(file: BinaryIO, path: Path) -> tuple[BinaryIO, int]:
@@ -63,8 +82,9 @@ def _parsed_pieces(file: BinaryIO, size: int, path: Path) -> Iterator[Parsed]:
                 lines = text.split(b"\n")
                 line = lines[bad := _first_bad_line(lines)]
                 shown = line[:60].decode(errors="replace").strip()
+                hint = "" if b":" in line else ". A table's name must end in .csv or .tsv"
                 raise InputError(
-                    f"{path}, line {lines_before + bad + 1}: {_parse(line)} in {shown!r}"
+                    f"{path}, line {lines_before + bad + 1}: {_parse(line)} in {shown!r}{hint}"
                 )
             yield parsed
             lines_before += text.count(b"\n")

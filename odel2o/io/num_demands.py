@@ -32,7 +32,8 @@ def read_demand_file(path: PathLike) -> np.ndarray | pd.DataFrame:
 def read_pairs(path: PathLike) -> pd.DataFrame:
     """A table. A row that names a source column is its header, with or without numbers below."""
     table = read_table(path)
-    if not has_header(table) and str(table.iat[0, 0]).casefold() in SOURCE_COLUMNS:
+    first_cells = (str(cell).casefold() for cell in table.iloc[0].dropna()[:1])
+    if not has_header(table) and next(first_cells, None) in SOURCE_COLUMNS:
         return table.iloc[1:].set_axis(table.iloc[0].tolist(), axis=1)
     return table
 

@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +22,11 @@ FORMAT_VERSION = 1
 MANIFEST = "run.json"
 TENSORS = "tensors.safetensors"
 REPORT = "report"
+REPORT_FILES = (
+    "certify.json", "compare.json", "coefficients.png", "compare.png", "conditions.png",
+    "convergence.png", "errors.png", "gap.png", "images.png", "parameters.png", "training.png",
+    "utilisation.png",
+)  # fmt: skip
 RECORDED_LIBRARIES = ("torch", "numpy", "scipy", "numba")
 MANIFEST_FIELDS = {"kind": str, "settings": dict, "data": dict, "history": list, "summary": dict}
 
@@ -42,16 +48,35 @@ def kept_array(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True).copy()
 
 
-def check_output(out: PathLike, suffixes: tuple[str, ...], inputs: Iterable[Any]) -> None:
-    """Refuse a result file that has the wrong ending, or would destroy an input or a run."""
+def check_output(out: PathLike, suffixes: tuple[str, ...], inputs: list[Any]) -> None:
+    """Refuse a result file that has the wrong ending, or would destroy an input or a run.
+
+    An input may be a run's `data`, which stands for the files that it records.
+    """
     path = Path(out)
-    files = (Path(source).resolve() for source in inputs if isinstance(source, str | os.PathLike))
-    if path.resolve() in files:
+    given = (source for source in inputs if isinstance(source, str | os.PathLike))
+    if path.resolve() in (Path(file).resolve() for file in (*given, *_recorded_files(inputs))):
         raise InputError(f"{out} is an input: choose another name for the output")
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise InputError(f"cannot write {out}: it must be a {' or '.join(suffixes)} file")
     if path.name == MANIFEST and path.with_name(TENSORS).exists():
         raise InputError(f"{out} belongs to a run: choose another name for the output")
+
+
+def _recorded_files(items: list[Any]) -> Iterator[str]:
+    for record in (item for item in items if isinstance(item, dict) and item):
+        if isinstance(record.get("path"), str):
+            yield record["path"]
+        for part in record.values():
+            yield from _recorded_files(part if isinstance(part, list) else [part])
+
+
+def holds_run(folder: PathLike) -> bool:
+    """Whole or damaged. Other programs write a run.json too."""
+    manifest = Path(folder, MANIFEST)
+    return manifest.is_file() and (
+        manifest.with_name(TENSORS).exists() or b"tensors_sha256" in manifest.read_bytes()
+    )
 
 
 def checkpoint_of(folder: PathLike) -> Path:
@@ -61,7 +86,7 @@ def checkpoint_of(folder: PathLike) -> Path:
 def check_destination(folder: PathLike, overwrite: bool) -> None:
     """Refuse a destination before the training that would fill it."""
     path = Path(folder)
-    if (path / MANIFEST).is_file():
+    if holds_run(path):
         if not overwrite:
             raise InputError(f"{path} already holds a run: choose another or pass --overwrite")
     elif path.exists() and (not path.is_dir() or any(path.iterdir())):
@@ -102,9 +127,14 @@ def _move_into_place(scratch: Path, path: Path) -> None:
     previous = path.rename(scratch_beside(path))
     scratch.rename(path)
     for entry in previous.iterdir():
-        if entry.name not in (MANIFEST, TENSORS, REPORT):  # the user's own files stay
+        if entry.name not in (MANIFEST, TENSORS):  # the user's own files stay
             entry.rename(path / entry.name)
     shutil.rmtree(previous)
+    if (report := path / REPORT).is_dir():
+        for name in REPORT_FILES:
+            (report / name).unlink(missing_ok=True)
+        with suppress(OSError):  # it holds the user's files
+            report.rmdir()
 
 
 def read_run(folder: PathLike, kind: str | None = None) -> Run:

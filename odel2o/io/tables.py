@@ -140,9 +140,10 @@ def _title_rows(rows: list[list[str]]) -> int:
 
 def _is_header(rows: list[list[str]]) -> bool:
     """One stray word in a row of numbers is a fault in the data, not a header."""
+    columns = islice(zip(*rows, strict=False), int(rows[0][0] == ""), None)  # past pandas' index
     tops = [
         top
-        for top, *rest in zip(*rows, strict=False)
+        for top, *rest in columns
         if 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in rest) > len(rest) and any(rest)
     ]
     return 2 * sum(not NUMBER.fullmatch(top) and top.lower() not in MISSING for top in tops) > len(

@@ -31,7 +31,7 @@ def model_from_run(run: Run) -> MriModel:
         network.load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError) as error:
         raise InputError("the run is damaged: its settings do not fit its tensors") from error
-    return MriModel(network, kept_array(mask), run.settings)
+    return MriModel(network, kept_array(mask), run.settings, run.data)
 
 
 def open_model(run: PathLike | MriModel, device: str | torch.device | None) -> MriModel:
@@ -56,9 +56,9 @@ def reconstruct(
     The k-space must be sampled by the trained mask, unless `mask` says which samples to use: an
     array or file, "trained" (to undersample full k-space) or "data" (all that are not zero).
     """
-    if out is not None:
-        check_output(out, (".npy",), [kspace, mask])
     model = open_model(run, device)
+    if out is not None:
+        check_output(out, (".npy",), [kspace, mask, model.data])
     if is_path(kspace):
         kspace = mri_files.read_slices(kspace, key, model.mask.shape)
     if mask is not None and not (isinstance(mask, str) and mask in MASK_WORDS):

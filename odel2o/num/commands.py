@@ -153,8 +153,7 @@ def solve(
     """`Model.changed`, then `Model.solve`. Without demands, it solves the held-out matrices."""
     model, failed = load_model(run, device), list(failed)
     if out is not None:
-        trained_on = (model.run.data[part].get("path") for part in ("network", "demands"))
-        check_output(out, ANSWER_SUFFIXES, [demands, network, *trained_on])
+        check_output(out, ANSWER_SUFFIXES, [demands, network, model.run.data])
     if demands is None:
         matrices, first = recorded_demands(model)
         demands = matrices[first:]

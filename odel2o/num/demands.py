@@ -65,6 +65,8 @@ def _parse_table(
     named = has_header(table) or not _is_range(table.columns)
     if topology is not None and named and (rows := _named_columns(table, origin, topology)):
         return rows
+    if topology is not None and _is_range(table.columns) and None in map(topology.find, table):
+        named = False  # pandas numbered the columns
     stacked = topology is not None and named and table.shape[1] == len(nodes) != flows
     if topology is not None and stacked and not _is_range(topology.indices(table.columns)):
         raise InputError(f"{origin}: stacked matrices must follow the network's order of nodes")
@@ -85,7 +87,7 @@ def _named_columns(table: pd.DataFrame, origin: str, topology: Topology) -> Dema
 
 
 def _is_range(labels: Any) -> bool:
-    return list(labels) == list(range(len(labels)))
+    return all(label in (place, str(place)) for place, label in enumerate(labels))
 
 
 def _with_labels(table: pd.DataFrame, nodes: int) -> pd.DataFrame:

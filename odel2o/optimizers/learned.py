@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,16 @@ class LearnedOptimizer:
     """Pass it to `scipy.optimize.minimize` as the method, or call `minimize` on many tasks."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.tol = run, float(run.settings["tol"])
-        self.flow = flow_of(run.settings, run.tensors)
-        self.policy = policy_of(run.settings, run.tensors)
         scale = run.tensors.get("column_scale")
+        try:
+            self.run, self.tol = run, float(run.settings["tol"])
+            self.flow = flow_of(run.settings, run.tensors)
+            self.policy = policy_of(run.settings, run.tensors)
+            if scale is not None:  # it was trained on a file, and the commands will need these
+                itemgetter("loss", "rows", "l2", "power", "first_rows", "seed")(run.settings)
+                itemgetter("name", "files", "columns")(run.data)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the run is damaged: {type(error).__name__}: {error}") from error
         self.column_scale = None if scale is None else kept_array(scale)
         self.target_scale = float(run.tensors.get("target_scale", 1.0))
 

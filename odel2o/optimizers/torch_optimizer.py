@@ -28,6 +28,11 @@ class TorchOptimizer(torch.optim.Optimizer):
         self.policy = policy
         self.converged, self.evaluations = False, 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch copies and pickles only its own attributes."""
+        own = {name: getattr(self, name) for name in ("policy", "converged", "evaluations")}
+        return super().__getstate__() | own
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Leave the parameters at the best point, and return the loss there."""

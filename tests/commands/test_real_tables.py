@@ -1,5 +1,7 @@
 """Tables as people have them, from `train` to `fit`'s coefficients."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,3 +124,11 @@ def test_data_in_another_form_is_refused_with_a_remedy(tmp_path):
     ]:
         with pytest.raises(odel2o.InputError, match=remedy):
             odel2o.train(data, **QUICK)
+
+
+@pytest.mark.parametrize("key", ["tol", "l2", "files"])
+def test_a_run_that_lost_a_key_is_called_damaged(key, run, tmp_path):
+    manifest = shutil.copytree(run, tmp_path / "run") / "run.json"
+    manifest.write_text(manifest.read_text().replace(f'"{key}"', '"other"'))
+    with pytest.raises(odel2o.InputError, match=f"damaged.*{key}"):
+        odel2o.fit(manifest.parent, run.parent / "clean.csv")

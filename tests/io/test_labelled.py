@@ -57,6 +57,7 @@ def test_columns_are_decided_for_both_files_together(tmp_path):
         (b"1 99999999:1", "past the limit"),
         (b"1 1:nan", "NaN"),
         (b"yes 1:1", "expected 'label"),
+        (b"1\t0.5\t2", "must end in .csv or .tsv"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
@@ -90,3 +91,12 @@ def test_an_archive_of_a_matrix_and_labels(tmp_path):
     np.savez(tmp_path / "a.npz", outcome=["a", "b", "a"], X=FEATURES)
     (rows,), _ = read_labelled([tmp_path / "a.npz"])
     assert rows.features.tolist() == FEATURES and rows.labels.tolist() == ["a", "b", "a"]
+
+
+def test_an_archive_with_other_arrays_names_them(tmp_path):
+    np.savez(file := tmp_path / "a.npz", data=FEATURES, target=[0, 1, 0], names=["u", "v"], v=2)
+    with pytest.raises(InputError, match=r"names \(2,\).*--ignore"):
+        read_labelled([file])
+    _, columns = read_labelled([file], ignore=["Names", "v"])
+    (rows,), _ = read_labelled([file], known=columns)
+    assert rows.features.tolist() == FEATURES and rows.labels.tolist() == [0, 1, 0]

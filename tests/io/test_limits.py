@@ -30,6 +30,12 @@ def bz2_bomb(file):
     file.write_bytes(bz2.compress(b" " * 2**24) * 192)  # rows would take minutes to compress
 
 
+def late_bomb(file):
+    """Its start looks harmless."""
+    start = gzip.compress(b"# " + np.random.default_rng(0).bytes(2**20).hex().encode() + b"\n")
+    file.write_bytes(start + gzip.compress(ROWS) * 192)
+
+
 def archive_that_claims_16_gib(file):
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr("X.npy", b"")
@@ -49,6 +55,7 @@ CASES = {
     "index": (TRAIN, lambda file: file.write_text(f"1 1:1\n0 {2**40}:1\n")),
     "index-that-fits-32-bits": (TRAIN, lambda file: file.write_text(f"1 1:1\n0 {2**31 - 2}:1\n")),
     "a.gz": (TRAIN, bomb(gzip.compress)),
+    "late.gz": (TRAIN, late_bomb),
     "a.xz": (TRAIN, bomb(lambda text: lzma.compress(text, preset=0))),
     "a.bz2": (TRAIN, bz2_bomb),
     "plain": (TRAIN, hollow(2**32)),
@@ -75,3 +82,4 @@ def test_a_file_past_the_limit_is_refused_under_a_memory_cap(name, tmp_path):
     (code,), (error,) = in_children((run_under_a_cap, tmp_path, line.format(name)))
     (tmp_path / name).unlink()
     assert code == 1 and "limit" in error.splitlines()[-1] and "Traceback" not in error
+    assert ("by its start" in error) == (name in ("a.gz", "a.xz", "a.bz2"))

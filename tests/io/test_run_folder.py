@@ -62,7 +62,19 @@ def test_a_full_disk_keeps_the_old_run(tmp_path, monkeypatch):
     assert read_run(tmp_path / "run").kind == "optimizer" and len(list(tmp_path.iterdir())) == 1
 
 
-def test_a_folder_of_other_things_is_never_replaced(tmp_path):
-    (tmp_path / "thesis.tex").touch()
+@pytest.mark.parametrize("name", ["thesis.tex", "run.json"])
+def test_a_folder_of_other_things_is_never_replaced(name, tmp_path):
+    (tmp_path / name).write_text("{}")
     with pytest.raises(InputError, match="not a run folder"):
         write_run(tmp_path, RUN, overwrite=True)
+
+
+def test_overwriting_drops_the_old_report_and_keeps_the_users_files(tmp_path):
+    write_run(run := tmp_path / "run", RUN)
+    (run / "report").mkdir()
+    for name in ("notes.txt", "report/compare.json", "report/thesis.tex"):
+        (run / name).touch()
+    write_run(run, RUN, overwrite=True)
+    assert (run / "notes.txt").exists() and list(run.glob("report/*")) == [
+        run / "report/thesis.tex"
+    ]

@@ -162,3 +162,8 @@ def test_a_mask_among_the_images_is_not_trained_on(tmp_path):
     np.save(tmp_path / "mask.npy", mri.make_mask("radial", (16, 16), 0.4))
     mri.train(tmp_path, tmp_path / "mask.npy", tmp_path / "run", stages=1, steps=0, progress=False)
     assert "mask.npy" not in (tmp_path / "run/run.json").read_text()
+
+
+def test_the_answer_does_not_replace_the_training_images(run):
+    with pytest.raises(InputError, match="is an input"):
+        mri.reconstruct(run, KSPACE, run.parent / "images.npy")

@@ -102,6 +102,9 @@ def test_every_form_of_one_matrix_gives_the_same_demands(square, file, tmp_path)
         ),
         file("line.txt", " ".join(map(str, MATRIX.ravel()))),
         file("rows.csv", rows[rows.Size > 0].to_csv(index=False, sep=";").upper()),
+        file("indexed.csv", rows.to_csv()),
+        file("numbered.csv", pd.DataFrame(MATRIX).to_csv(index=False)),
+        file("twice-numbered.csv", pd.DataFrame(MATRIX).to_csv()),
         file("bare.tsv", rows.to_csv(index=False, header=False, sep="\t")),
     ):
         np.testing.assert_array_equal(num.read_demands(source, square), [FLOWS])
@@ -149,3 +152,11 @@ def test_three_columns_on_three_nodes_are_refused_if_ambiguous(file):
     with pytest.raises(InputError, match="could hold matrices or"):
         num.read_demands(file("d.csv", "0,1,5\n1,0,3\n2,0,0\n"), network)
     assert num.read_demands(file("d.csv", "0,9,5\n1,0,3\n2,4,0\n"), network).sum() == 24
+
+
+@pytest.mark.parametrize("columns", [2, 3])
+def test_an_edge_list_may_have_the_index_of_pandas(columns, square, file):
+    edges = pd.read_csv(file("plain.csv", EDGES)).iloc[:, :columns]
+    network = num.network(file("indexed.csv", edges.to_csv()), default_capacity=1)
+    assert network.flows == square.flows
+    assert (network.capacity == (square.capacity if columns == 3 else 1)).all()

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -86,3 +88,5 @@ def test_the_torch_optimizer(model, dtype):
     assert loss.item() == pytest.approx(CURVATURES.sum()) and parts[1].abs().max() < 1e-2
     optimizer.step(closure)
     assert optimizer.evaluations == 1
+    twin = copy.deepcopy(optimizer)
+    assert twin.converged and np.array_equal(twin.policy.gains, model.policy.gains)

@@ -1,6 +1,6 @@
 """A trained network with its mask: takes users' k-space, checks it and returns images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class MriModel:
     network: FilterAdmm
     mask: np.ndarray  # centred and boolean
     settings: dict[str, Any]
+    data: dict[str, Any] = field(default_factory=dict, repr=False)  # what it was trained on
 
     def __call__(
         self, kspace: Any, mask: Any = None, *, every_stage: bool = False, progress: bool = False
