@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -10,15 +11,29 @@ import numba
 import numpy as np
 import torch
 
-threads_usable = True
+_forked_with_threads = False
+
+
+@cache
+def start_threads() -> None:
+    """Numba and PyTorch share OpenMP, so starting Numba's pool resets PyTorch's thread count."""
+    threads = torch.get_num_threads()
+    numba.get_num_threads()
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
+def threads_usable() -> bool:
+    start_threads()
+    return not _forked_with_threads
 
 
 def _after_fork() -> None:
     """GNU OpenMP does not survive a fork: Numba would end the worker, and PyTorch would hang."""
-    global threads_usable
+    global _forked_with_threads
     with suppress(ValueError):  # no kernel has started its threads yet
         if numba.threading_layer() == "omp":
-            threads_usable = False
+            _forked_with_threads = True
             torch.set_num_threads(1)
 
 
@@ -51,7 +66,7 @@ def threaded_kernel(**options: Any) -> Callable[[Any], Callable[..., Any]]:
         twin.__qualname__ = f"{function.__qualname__}_serial"  # Numba's cache goes by name
         serial = kernel(**options)(twin)
         parallel = kernel(parallel=True, **options)(function)
-        return lambda *arguments: (parallel if threads_usable else serial)(*arguments)
+        return lambda *arguments: (parallel if threads_usable() else serial)(*arguments)
 
     return compile_both
 

@@ -40,11 +40,13 @@ def sharded() -> Iterator[None]:
 def _take_own_hardware(leaving: ExitStack) -> None:
     import numba
 
+    from odel2o.compiled import start_threads
+
+    start_threads()
     # torchrun limits PyTorch's threads, but Numba would take every core in every process.
     threads, kernel_threads = torch.get_num_threads(), numba.get_num_threads()
     leaving.callback(numba.set_num_threads, kernel_threads)
     numba.set_num_threads(min(threads, kernel_threads))
-    torch.set_num_threads(threads)
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 

@@ -5,10 +5,12 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
+import torch
 
 import odel2o
 from odel2o.io.run_folder import read_run
 from tests.test_released_runs import ANSWER_OF, RELEASED
+from tests.training.processes import in_children
 
 MODELS = {"optimizer": "closed-loop", "sparse": "alista", "mri": "admm-net", "num": "coupled"}
 
@@ -45,3 +47,14 @@ def test_a_forked_worker_gives_the_parents_answer(kind):
         found = pool.apply_async(ANSWER_OF[kind], [model]).get(timeout=120)
     np.testing.assert_allclose(found, expected, rtol=1e-5)
     np.testing.assert_array_equal(ANSWER_OF[kind](model), expected)
+
+
+def answer_on_one_thread(kind):
+    ANSWER_OF[kind](odel2o.load(RELEASED / "format-1" / MODELS[kind]))
+    assert torch.get_num_threads() == 1
+
+
+@pytest.mark.parametrize("kind", ["optimizer", "mri"])
+def test_kernels_leave_pytorchs_thread_count_alone(kind, tmp_path):
+    codes, errors = in_children((answer_on_one_thread, tmp_path, kind))
+    assert codes == [0], errors

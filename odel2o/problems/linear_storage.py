@@ -43,7 +43,7 @@ class KernelOracle:
 
     def gradient(self, x: np.ndarray, active: np.ndarray) -> np.ndarray:
         return kernels.evaluate(
-            kernels.GRADIENT, *self.data, x, x, active, NO_VALUES, compiled.threads_usable
+            kernels.GRADIENT, *self.data, x, x, active, NO_VALUES, compiled.threads_usable()
         )
 
     def value_and_gradient(
@@ -51,7 +51,7 @@ class KernelOracle:
     ) -> tuple[np.ndarray, np.ndarray]:
         values = np.zeros(len(x))
         return values, kernels.evaluate(
-            kernels.VALUE_AND_GRADIENT, *self.data, x, x, active, values, compiled.threads_usable
+            kernels.VALUE_AND_GRADIENT, *self.data, x, x, active, values, compiled.threads_usable()
         )
 
     def hessian_product(
@@ -64,7 +64,7 @@ class KernelOracle:
             direction,
             active,
             NO_VALUES,
-            compiled.threads_usable,
+            compiled.threads_usable(),
         )
 
 
