@@ -1,7 +1,7 @@
 """PyTorch's global state as a step met it, so that the backward pass can take that step again."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -29,12 +29,16 @@ class Replay:
         present = draws and self.generators()
         self._set(draws)
         try:
-            with torch.autocast(
-                self.device.type, self.autocast_dtype, self.autocast, cache_enabled=False
-            ):
+            with self._autocast():
                 yield
         finally:
             self._set(present)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        kind = self.device.type
+        if not (self.autocast or torch.is_autocast_enabled(kind)):
+            return nullcontext()
+        return torch.autocast(kind, self.autocast_dtype, self.autocast, cache_enabled=False)
 
     def _set(self, draws: Draws | None) -> None:
         if draws:
