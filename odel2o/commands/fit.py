@@ -9,11 +9,10 @@ from odel2o.errors import SolveError
 from odel2o.io.files import PathLike, write_npy
 from odel2o.io.labelled import Rows
 from odel2o.io.run_folder import check_output
-from odel2o.optimizers import newton
 from odel2o.optimizers.learned import LearnedOptimizer, Minima, as_optimizer
+from odel2o.optimizers.newton import Descent
 from odel2o.problems.devices import usable_device
 from odel2o.problems.family import column_scale, scaled, starting_point
-from odel2o.problems.linear import LinearTasks
 
 RELATIVE_TOL, REFINEMENTS, REFINEMENT_LIMIT = 1e-6, 4, 1000
 OTHER_UNIT = 30.0
@@ -58,23 +57,19 @@ def fit(
             f"norm is {minima.gradient_norm.item():.2g} after {evaluations} evaluations; loosen "
             "the tolerance"
         )
-    newton_steps = 0
-    for _ in range(REFINEMENTS if tol is None else 0):
+    descent = Descent(tasks, minima.x, evaluations=evaluations)
+    if tol is None:
         if record["classes"] is None:
-            minima, more = _refined(model, tasks, minima)
-            evaluations += more
-        descent = newton.descend(tasks, minima.x)
-        minima = model.minimize(tasks, descent.x)  # the columns that Newton left out follow
-        evaluations += descent.evaluations + int(minima.evaluations)
-        newton_steps += descent.steps
-        if descent.was_near or tasks.dimension <= newton.MOST_COLUMNS:
-            break
+            _refine(model, descent, minima)
+        descent.finish()
+        minima = model.minimize(tasks, descent.x)
+        descent.evaluations += int(minima.evaluations)
     coefficients = minima.x[0].numpy(force=True) * (largest > 0) * model.target_scale / scale
     if out is not None:
         write_npy(out, coefficients)
     loss = minima.value.item() * model.target_scale ** settings["power"]
     norm, reading = minima.gradient_norm.item(), describe_reading(record)
-    return Fit(coefficients, loss, norm, evaluations, reading, newton_steps)
+    return Fit(coefficients, loss, norm, descent.evaluations, reading, descent.newton_steps)
 
 
 def _in_other_units(rows: Rows, ratio: np.ndarray) -> np.ndarray:
@@ -83,15 +78,14 @@ def _in_other_units(rows: Rows, ratio: np.ndarray) -> np.ndarray:
     return filled & ((ratio < 1 / OTHER_UNIT) | (ratio > OTHER_UNIT))
 
 
-def _refined(model: LearnedOptimizer, tasks: LinearTasks, minima: Minima) -> tuple[Minima, int]:
+def _refine(model: LearnedOptimizer, descent: Descent, minima: Minima) -> None:
     """Small residuals give a small gradient long before the coefficients are right."""
-    evaluations = 0
+    tasks = descent.tasks
     for _ in range(REFINEMENTS):
         typical_slope = (tasks.power * minima.value.item()) ** (1 - 1 / tasks.power)
         if minima.gradient_norm.item() <= RELATIVE_TOL * typical_slope:
             break
         minima = model.minimize(tasks, minima.x, RELATIVE_TOL * typical_slope / 2, REFINEMENT_LIMIT)
-        evaluations += int(minima.evaluations)
+        descent.x, descent.evaluations = minima.x, descent.evaluations + int(minima.evaluations)
         if not minima.converged:
             break
-    return minima, evaluations

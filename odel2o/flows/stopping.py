@@ -69,6 +69,8 @@ def solve_flow(
     """
     x0 = torch.as_tensor(x0)
     tasks.check(x0)
+    if getattr(tol, "requires_grad", False):
+        raise InputError("a tolerance gets no gradient: give it as a number")
     levels = np.atleast_1d(np.asarray(tol, dtype=float)).tolist()
     if not all(0 < level < np.inf for level in levels):
         raise InputError(f"a tolerance must be positive, got {tol}")

@@ -29,7 +29,7 @@ def read_labelled_table(
     numbered = not isinstance(next(iter(table.values()))[0], str)
     if known is None:
         left_out = [_find(table, name, file) for name in ignore]
-        left_out += [key for key in ROW_NAMES if key in table and _is_unique(table[key][1])]
+        left_out += [key for key in ROW_NAMES if key in table and _names_rows(*table[key])]
     else:
         left_out = [key for name in known.ignored if (key := _key(table, name)) in table]
     wanted = None
@@ -89,12 +89,13 @@ def _find(table: Table, name: str, file: Path) -> str:
     raise InputError(f"{file} has no column {name!r}; it has {', '.join(list(table)[:12])}")
 
 
-def _is_unique(values: Any) -> bool:
-    """Whether a column can name its rows: words or whole numbers, with no repeats."""
+def _names_rows(name: str, values: Any) -> bool:
+    """Words or whole numbers, with no repeats but for pandas' index, as after a `concat`."""
     if np.ndim(values) != 1:
         return False
     column = pd.Series(values)
-    return column.is_unique and not (pd.api.types.is_float_dtype(column) and (column % 1).any())
+    fractional = pd.api.types.is_float_dtype(column) and (column % 1).any()
+    return (name == ROW_NUMBERS or column.is_unique) and not fractional
 
 
 def _matrices(table: Table) -> list[str]:

@@ -42,6 +42,11 @@ def has_header(table: pd.DataFrame) -> bool:
     return any(isinstance(column, str) for column in table.columns)
 
 
+def is_unnamed(table: pd.DataFrame) -> bool:
+    """Whether it has no header, or only the numbers that pandas gives three columns."""
+    return not has_header(table) or list(table.columns) == ["0", "1", "2"]
+
+
 def _place(table: pd.DataFrame, row: Any) -> str:
     return f"{table.index.name or 'row'} {table.index[row]}"
 

@@ -13,7 +13,7 @@ import scipy.sparse
 from odel2o.errors import InputError
 from odel2o.io.arrays import read_array
 from odel2o.io.files import PathLike, existing_file
-from odel2o.io.num_demands import SIZE_COLUMNS, find_column, has_header, pair_columns, read_pairs
+from odel2o.io.num_demands import SIZE_COLUMNS, find_column, is_unnamed, pair_columns, read_pairs
 
 MAX_BYTES = 2**27
 ROUTING_SUFFIXES = (".npz", ".mat")
@@ -70,7 +70,7 @@ def _graphml(file: Path) -> nx.Graph:
 
 def _edge_list(file: Path, directed: bool | None) -> nx.Graph:
     table = read_pairs(file)
-    if not has_header(table) and table.shape[1] in (2, 3):
+    if is_unnamed(table) and table.shape[1] in (2, 3):
         table.columns = ["source", "target", "capacity"][: table.shape[1]]
     if (pairs := pair_columns(table, str(file))) is None:
         raise InputError(

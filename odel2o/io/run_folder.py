@@ -64,10 +64,10 @@ def check_output(out: PathLike, suffixes: tuple[str, ...], inputs: list[Any]) ->
 
 
 def _recorded_files(items: list[Any]) -> Iterator[str]:
-    for record in (item for item in items if isinstance(item, dict) and item):
-        if isinstance(record.get("path"), str):
-            yield record["path"]
-        for part in record.values():
+    for record in (item for item in items if isinstance(item, dict)):
+        for key, part in record.items():
+            if key.endswith("path"):
+                yield part
             yield from _recorded_files(part if isinstance(part, list) else [part])
 
 
@@ -89,6 +89,8 @@ def check_destination(folder: PathLike, overwrite: bool) -> None:
     if holds_run(path):
         if not overwrite:
             raise InputError(f"{path} already holds a run: choose another or pass --overwrite")
+        if Path.cwd().is_relative_to(path.resolve()):
+            raise InputError(f"{path} cannot be replaced from inside it: change to another folder")
     elif path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not a run folder: choose another destination")
     parent = next(parent for parent in path.resolve().parents if parent.exists())

@@ -7,7 +7,7 @@ import warnings
 from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable
-from itertools import accumulate, chain, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise, takewhile
 
 import numpy as np
 import pandas as pd
@@ -152,11 +152,23 @@ def _is_header(rows: list[list[str]]) -> bool:
 
 
 def _is_numbered_header(rows: list[list[str]]) -> bool:
-    """pandas heads unnamed columns 0, 1, 2, and writes no float without a fraction."""
+    """Rising whole numbers, such as years or pandas' 0, 1, 2, and then perhaps some names."""
     indexed = rows[0][0] == ""
     top, *rest = (row[indexed:] for row in rows)
-    counts_up = len(top) > 2 and top == [str(number) for number in range(len(top))]
-    return counts_up and bool(rest) and not any(map(WHOLE.fullmatch, chain(*rest)))
+    numbers, columns = list(map(int, takewhile(WHOLE.fullmatch, top))), [*zip(*rest, strict=False)]
+    count = len(numbers)
+    if (
+        count < 3
+        or not rest
+        or any(NUMBER.fullmatch(n) or n.lower() in MISSING for n in top[count:])
+    ):
+        return False
+    if any(any(cells) and all(map(NUMBER.fullmatch, cells)) for cells in columns[count:]):
+        return numbers == sorted(set(numbers))  # a name above numbers is no data
+    # pandas writes no float without a fraction.
+    floats = [cells for cells in columns[:count] if not any(map(WHOLE.fullmatch, cells))]
+    padded = any(cell.endswith(".0") for cell in chain(*floats))
+    return numbers == list(range(count)) and (padded or len(floats) == count)
 
 
 def without_row_numbers(frame: pd.DataFrame) -> pd.DataFrame:

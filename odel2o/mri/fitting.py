@@ -1,6 +1,7 @@
 """`train`: settle the settings, split the images and run a trainer."""
 
 import hashlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from odel2o.errors import InputError
 from odel2o.io.files import PathLike
 from odel2o.io.mri_files import check_sides
-from odel2o.mri.inputs import Images, Shape, load_images, load_mask, mask_values
+from odel2o.mri.inputs import Images, Shape, is_path, load_images, load_mask, mask_values
 from odel2o.mri.running import build_network, model_from_run
 from odel2o.problems.devices import usable_device
 from odel2o.problems.mri_masks import PATTERNS
@@ -145,6 +146,8 @@ def train(
         "validation": held_out.record(),
         "mask_sha256": hashlib.sha256(np.packbits(sampled).tobytes()).hexdigest(),
     }
+    if is_path(mask) and Path(mask).is_file():
+        data["mask_path"] = str(Path(mask).resolve())
     slices = torch.from_numpy(fitted.slices).to(device)
     training = TrainingSet(slices, sampled, noise, is_complex, augment)
     job = (build_network(settings).to(device), training, examples, settings["steps"])

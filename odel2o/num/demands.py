@@ -15,6 +15,7 @@ from odel2o.io.num_demands import (
     demand_rows,
     find_column,
     has_header,
+    is_unnamed,
     labelled_rows,
     numbers,
     read_demand_file,
@@ -57,7 +58,7 @@ def _parse_table(
     if (rows := demand_rows(table, origin)) is not None:
         return rows
     nodes = [] if topology is None else topology.nodes
-    bare = table.shape[1] == 3 and not has_header(table)
+    bare = table.shape[1] == 3 and is_unnamed(table)
     if topology is not None and bare and _holds_rows(table, origin, topology, flows):
         return _parse_table(table.set_axis(ROW_COLUMNS, axis=1), origin, topology, flows)
     if table.index.name == "line":

@@ -4,7 +4,8 @@ A gradient's norm depends on the columns' units. It is small far from the minimu
 large offset, as dates do, or an outlier, or if one class is rare. Newton's predicted gain is not.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -12,52 +13,88 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from odel2o.errors import SolveError
+from odel2o.flows.metric import Metric
+from odel2o.optimizers.learned import minimize
+from odel2o.optimizers.search import Policy
 from odel2o.problems.family import column_scale
 from odel2o.problems.linear import LinearTasks
-from odel2o.problems.losses import LOGISTIC, loss_curvature
+from odel2o.problems.losses import LOGISTIC, loss_curvature, loss_slope
 from odel2o.problems.tasks import host_array
+from odel2o.progress import progress_bar
 
 SMALL_GAIN = 1e-4  # of the loss
+EXACT = 1e-6  # of the first loss: a fit this close is not taken further
+FIRST_ROUND, ROUNDS, QUIET_ENTRIES = 25, 11, 10**6
+SIGNIFICANT = 9.0  # three standard errors, squared
 MOST_COLUMNS, WIDE_FILL = 1000, 0.1
 MOST_STEPS, MOST_HALVINGS = 60, 40
 SAMPLED_ROWS, BLOCK_ENTRIES = 2000, 2**20
 ROUNDING = 1e-11  # of an eigenvalue of a Hessian with a unit diagonal
 
 
-class Descent(NamedTuple):
+@dataclass
+class Descent:
+    """`x` is (1, n). The counts and `x` move as the methods run."""
+
+    tasks: LinearTasks
     x: Tensor
-    steps: int
-    evaluations: int
-    was_near: bool  # whether the start had only a small gain left
+    newton_steps: int = 0
+    evaluations: int = 0
 
+    def finish(self) -> None:
+        """Go on until only a small gain is left."""
+        tasks, chosen = self.tasks, _fullest_columns(self.tasks.matrix)
+        block = tasks.matrix if len(chosen) == tasks.dimension else tasks.matrix[:, chosen]
+        self._move_block(chosen, block)
+        if tasks.dimension <= MOST_COLUMNS:
+            return
+        first = value = tasks.value(self.x).item()
+        with progress_bar("fitting", ROUNDS, tasks.matrix.size > QUIET_ENTRIES) as update:
+            for number in range(ROUNDS):
+                self._move_all(FIRST_ROUND << number)
+                self._move_block(chosen, block)
+                before, value = value, tasks.value(self.x).item()
+                if before - value <= SMALL_GAIN * _size_of_loss(tasks, value + EXACT * first):
+                    update(ROUNDS)
+                    return
+                update(number + 1, f"loss {value:.6g}")
+        raise SolveError(
+            f"the loss is still falling after {self.evaluations:,} evaluations, as the columns are "
+            "badly conditioned: train with --l2, or give a --tol to stop at"
+        )
 
-def descend(tasks: LinearTasks, x: Tensor) -> Descent:
-    """Move the coefficients of the fullest columns until only a small gain is left."""
-    chosen = _fullest_columns(tasks.matrix)
-    if not len(chosen):
-        return Descent(x, 0, 0, True)
-    block = tasks.matrix if len(chosen) == tasks.dimension else tasks.matrix[:, chosen]
-    # An outlier's curvature hides the other rows' gain, by about the factor that it lies out.
-    share = SMALL_GAIN / _farthest_outlier(block)
-    value, gradient = tasks.value_and_gradient(x)
-    first, steps, evaluations = value.item(), 0, 1
-    while steps < MOST_STEPS:
-        slope, step = host_array(gradient)[0, chosen], np.zeros(x.shape)
-        step[0, chosen] = _newton_step(tasks, block, x, slope)
-        gain, steps = -slope @ step[0, chosen] / 2, steps + 1
-        last = gain <= share * _size_of_loss(tasks, value.item())
-        for halvings in range(1 if last else MOST_HALVINGS):
-            trial = x + torch.from_numpy(step / 2**halvings).to(x)
-            found, evaluations = tasks.value_and_gradient(trial), evaluations + 1
-            if found[0] < value:
-                x, (value, gradient) = trial, found
-                break
-        else:
-            break
-        if last:
-            break
-    was_near = first - value.item() <= SMALL_GAIN * _size_of_loss(tasks, first)
-    return Descent(x, steps, evaluations, was_near)
+    def _move_all(self, evaluations: int) -> None:
+        """Too many columns for a Hessian: its diagonal scales the safeguard's L-BFGS."""
+        diagonal = host_array(self.tasks.hessian_diagonal(self.x))[0]
+        scale = (diagonal + ROUNDING * diagonal.max() + 1e-200) ** -0.5
+        metric = replace(Metric.identity(len(scale)), scale=scale)
+        minima = minimize(Policy(metric=metric), self.tasks, self.x, 1e-200, evaluations)
+        self.x, self.evaluations = minima.x, self.evaluations + int(minima.evaluations)
+
+    def _move_block(self, chosen: np.ndarray, block: Any) -> None:
+        if not len(chosen):
+            return
+        # An outlier's curvature hides the other rows' gain, by about the factor that it lies out.
+        tasks, share = self.tasks, SMALL_GAIN / _farthest_outlier(block)
+        value, gradient = self._evaluate(self.x)
+        trusted = np.zeros(len(chosen), bool)
+        for _ in range(MOST_STEPS):
+            slope, step = host_array(gradient)[0, chosen], np.zeros(self.x.shape)
+            step[0, chosen] = _newton_step(tasks, block, self.x, slope, trusted)
+            self.newton_steps += 1
+            last = -slope @ step[0, chosen] / 2 <= share * _size_of_loss(tasks, value.item())
+            for halvings in range(1 if last else MOST_HALVINGS):
+                trial = self.x + torch.from_numpy(step / 2**halvings).to(self.x)
+                if (found := self._evaluate(trial))[0] < value:
+                    self.x, (value, gradient) = trial, found
+                    break
+            if last or self.x is not trial:
+                return
+
+    def _evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        self.evaluations += 1
+        return self.tasks.value_and_gradient(x)
 
 
 def _size_of_loss(tasks: LinearTasks, value: float) -> float:
@@ -81,10 +118,15 @@ def _farthest_outlier(block: Any) -> float:
     return max(1.0, float((column_scale(block) / typical).max()))
 
 
-def _newton_step(tasks: LinearTasks, block: Any, x: Tensor, slope: np.ndarray) -> np.ndarray:
-    """It does not move where columns depend on each other, as one-hot ones do."""
-    predictions = torch.from_numpy(tasks.matrix @ host_array(x)[0])
-    weights = loss_curvature(tasks.power, predictions, torch.from_numpy(tasks.labels)).numpy()
+def _newton_step(
+    tasks: LinearTasks, block: Any, x: Tensor, slope: np.ndarray, trusted: np.ndarray
+) -> np.ndarray:
+    """Where columns nearly depend on each other, their difference may be a signal, as for dates and
+    ones, or only rounding. Such an axis stays `trusted` once it has explained more than chance."""
+    rows = torch.from_numpy(tasks.matrix @ host_array(x)[0]), torch.from_numpy(tasks.labels)
+    weights, pulls = (
+        formula(tasks.power, *rows).numpy() for formula in (loss_curvature, loss_slope)
+    )
     roots = np.sqrt(weights / len(weights))
     hessian = _gram(block, roots) + tasks.l2 * np.eye(len(slope))
     unit = np.sqrt(np.maximum(hessian.diagonal(), 1e-200))
@@ -96,8 +138,11 @@ def _newton_step(tasks: LinearTasks, block: Any, x: Tensor, slope: np.ndarray) -
         again = _gram(block, roots, basis) + tasks.l2 * basis.T @ basis
         curvatures[flat], turn = np.linalg.eigh(again)
         axes[:, flat] = basis @ turn
-    curved = curvatures > ROUNDING**2
-    return -axes[:, curved] @ (slope @ axes[:, curved] / curvatures[curved])
+    along, curved = slope @ axes, curvatures > ROUNDING**2
+    lengths = np.divide(along, curvatures, out=np.zeros_like(along), where=curved)
+    explained = along * lengths * weights.mean()  # of the pulls' mean square
+    trusted |= flat & (len(pulls) * explained > SIGNIFICANT * (np.mean(pulls**2) - explained))
+    return -axes @ (lengths * (trusted | ~flat))
 
 
 def _gram(block: Any, roots: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:

@@ -3,10 +3,10 @@
 The state is never integrated backwards, which would explode on a damped system.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,12 +16,11 @@ from odel2o.errors import SolveError
 from odel2o.solver.backprop import Backprop
 from odel2o.solver.closure import ClosureGradients, ClosureWatch
 from odel2o.solver.field import Iteration
-from odel2o.solver.replay import Draws, Replay
+from odel2o.solver.replay import FIELD_CHANGED, Draws, Drift, Replay
 from odel2o.solver.step import Interval, Step, Stepper, Tap
 from odel2o.solver.system import System
 
 Pair = tuple[Tensor, Tensor | None]  # a state and a carry, or their cotangents
-CHANGED_STEP, ROUNDING_UNITS = 1e-3, 100
 
 
 @dataclass(slots=True)
@@ -33,6 +32,7 @@ class Entry:
     rejected: np.ndarray | None
     draws: Draws | None  # if the field drew random numbers
     taps: list[tuple[int, Tap]] = field(default_factory=list)
+    leads_on: bool = True  # whether the next step starts where this one ends
 
 
 class StepAdjoint(Backprop):
@@ -99,8 +99,10 @@ class StepAdjoint(Backprop):
                     n for n in self.checkpoints if n % self.spacing and n not in self.pinned
                 ]:
                     del self.checkpoints[old]
+        if number == 0:
+            self.first_pair = step.y0, carry
         after = self.advance(step, carry, rejected)
-        self.last_step = step.y0, carry, after[0]
+        self.end = after[0]
         return after
 
     def keep(self, step: Step, carry: Tensor | None) -> Any:
@@ -111,6 +113,8 @@ class StepAdjoint(Backprop):
 
     def state_changed(self) -> None:
         self.pinned.add(len(self.entries))
+        if self.entries:
+            self.entries[-1].leads_on = False
 
     def read(self, step: Step, tap: Tap) -> int:
         handle = super().read(step, tap)
@@ -123,7 +127,7 @@ class StepAdjoint(Backprop):
         if self.first_slope is not None:
             self.closure.note_leaves(self.first_slope, [self.start[0]])
         # A field may flag the solver's own states as needing gradients; they are not parameters.
-        kept = [*self.stored, *self.checkpoints.values(), self.last_step, self.readings]
+        kept = [*self.stored, *self.checkpoints.values(), self.first_pair, self.readings]
         ours = {id(item) for group in kept if isinstance(group, tuple | list) for item in group}
         tensors = [tensor for tensor in self.closure.seen.values() if id(tensor) not in ours]
         start, self.start, self.first_slope = self.start, None, None
@@ -131,25 +135,33 @@ class StepAdjoint(Backprop):
 
     def backward(self, cotangents: tuple[Tensor | None, ...], gradients: ClosureGradients) -> Pair:
         pair: Pair | None = None
+        self.drift = Drift(self.end)
         for entry, kept in self._in_reverse():
             taps = [(tap, c) for handle, tap in entry.taps if (c := cotangents[handle]) is not None]
             if taps or pair is not None:
                 pair = self.pull_step(entry, kept, pair, taps, gradients)
+            else:
+                self.drift.end = None
         assert pair is not None
+        self.drift.check()
         return pair
 
-    def check_unchanged(self) -> None:
-        """The field must still take the last step as it did."""
-        entry, (y0, carry, y1) = self.entries[-1], self.last_step
-        again, _ = self.advance(self.retake(entry, y0, carry), carry, entry.rejected)
-        gap, change, size = (x.nan_to_num(0, 0, 0).abs().max() for x in (again - y1, y1 - y0, y1))
-        if gap > CHANGED_STEP * change + ROUNDING_UNITS * torch.finfo(y1.dtype).eps * size:
-            raise SolveError(
-                "the field has changed since the solve, and this adjoint must take its steps "
-                "again. Call backward before you change what it reads (a loop's variable, an "
-                "attribute, train or eval mode), draw random numbers from PyTorch's default "
-                "generator only, or use odeint or adjoint='backprop'"
-            )
+    def check_closure(self, tensors: Sequence[Tensor]) -> None:
+        """Gradients stop at the computed tensors that the solve read, so the field must still
+        read those, and not equal ones that were computed again."""
+
+        def read_now() -> dict[int, Tensor]:
+            with ClosureWatch() as watch:
+                y, carry = (x if x is None else x.detach() for x in self.first_pair)
+                self.retake(self.entries[0], cast(Tensor, y), carry)
+            return dict(watch.seen)
+
+        if computed := {id(tensor) for tensor in tensors if not tensor.is_leaf}:
+            read = read_now()
+            others = read.keys() - set(map(id, tensors))
+            # What a call makes and keeps differs in a second call; what it is given does not.
+            if computed - read.keys() and others and others & read_now().keys():
+                raise SolveError(FIELD_CHANGED)
 
     def _in_reverse(self) -> Iterator[tuple[Entry, Any]]:
         end = len(self.entries)
@@ -179,8 +191,10 @@ class StepAdjoint(Backprop):
             step = self.retake(entry, y, carry)
             outputs: list[tuple[Tensor | None, Tensor | None]]
             outputs = [(tap.read(step), cotangent) for tap, cotangent in taps]
+            ends = self.advance(step, carry, entry.rejected)
             if after is not None:
-                outputs += zip(self.advance(step, carry, entry.rejected), after, strict=True)
+                outputs += zip(ends, after, strict=True)
+        self.drift.note(y, ends[0], entry.leads_on)
         found = gradients.pull(outputs, leaves)
         return found[0], found[1] if len(found) > 1 else None
 
@@ -202,7 +216,7 @@ class _Adjoint(torch.autograd.Function):
         # Unpacking raises if a parameter was changed in place since the solve.
         if ctx.saved_tensors is None or all(cotangent is None for cotangent in cotangents):
             return None, None, None, *gradients.totals
-        ctx.tape.check_unchanged()
+        ctx.tape.check_closure(ctx.closure)
         with gradients.collecting():
             y0, carry = ctx.tape.backward(cotangents, gradients)
         return None, y0, carry, *gradients.totals

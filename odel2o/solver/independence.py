@@ -9,7 +9,9 @@ from torch import Tensor
 from odel2o.errors import InputError
 from odel2o.solver.system import System
 
-OF_CHANGE, OF_SIZE = 1e-2, 1e-4  # a row's slope may depend this much on the others, by rounding
+# The other rows may move a slope by these shares of its own change, its own size and the batch's
+# largest slope, as rounding does, or an inner iteration with one stopping test.
+OF_CHANGE, OF_SIZE, OF_BATCH = 1e-2, 1e-3, 1e-5
 
 
 class Point(NamedTuple):
@@ -19,8 +21,10 @@ class Point(NamedTuple):
 
 
 @torch.no_grad()
-def check_independence(system: System, first: Point, later: Point) -> None:
+def check_independence(system: System, first: Point | None, later: Point | None) -> None:
     """One call of the field, on some rows of one point and the other rows of a second."""
+    if first is None or later is None:
+        return
     # The Thue-Morse sequence has no period, so it separates rows at any distance.
     is_later = np.unpackbits(np.arange(len(first.t))[:, None].view(np.uint8), axis=1).sum(1) % 2 > 0
     mask = system.index(is_later[:, None])
@@ -39,5 +43,6 @@ def check_independence(system: System, first: Point, later: Point) -> None:
 
 def _differs(mixed: Tensor, mask: Tensor, first: Tensor, later: Tensor) -> bool:
     gaps = torch.stack((mixed - torch.where(mask, later, first), later - first, mixed))
-    gap, change, size = gaps.nan_to_num(0, 0, 0).abs().amax(dim=(1, 2)).tolist()
-    return bool(gap > OF_CHANGE * change + OF_SIZE * size)
+    gap, change, size = gaps.nan_to_num(0, 0, 0).abs().amax(dim=2)
+    largest = size.max() + change.max()
+    return bool((gap > OF_CHANGE * change + OF_SIZE * size + OF_BATCH * largest).any())

@@ -20,7 +20,7 @@ from odel2o.solver.solution import Status
 from odel2o.solver.step import Interval, Step, Tap
 from odel2o.solver.system import System
 
-UNDERFLOW_CHECK_STEPS, INDEPENDENCE_CHECK_STEP = 8, 8
+UNDERFLOW_CHECK_STEPS, INDEPENDENCE_CHECK_STEP = 8, 256
 FOREVER = 1e25  # steps at rest grow tenfold each time, and float32 ends at 3e38
 
 
@@ -69,7 +69,7 @@ class Integration:
             return
         self.y, self.carry = tape.begin(control.t0, y0, self.active)
         control.begin(self.y, self.carry, self.active)
-        index, unchecked = 0, self._point()
+        index, first = 0, self._point()
         with tape.forward_mode():
             while np.count_nonzero(self.active):
                 interval = control.propose(index, self.active)
@@ -79,13 +79,13 @@ class Integration:
                     continue
                 self._advance(interval, step, control.judge(interval, errors))
                 index += 1
-                if unchecked and (index == INDEPENDENCE_CHECK_STEP or not self.active.any()):
-                    check_independence(self.system, unchecked, self._point() or unchecked)
-                    unchecked = None
+                if index == INDEPENDENCE_CHECK_STEP:  # mixed rows may never reach the end
+                    check_independence(self.system, first, self._point())
                 if index >= self.max_steps:
                     self._fail(self.active, Status.MAX_STEPS)
                 if report is not None:
                     report(self)
+        check_independence(self.system, first, self._point())
 
     def _point(self) -> Point | None:
         """Where the samples are, if they may come to differ in time under a user's field."""

@@ -1,4 +1,4 @@
-"""PyTorch's global state as a step met it, so that the backward pass can take that step again."""
+"""Taking a step again in the backward pass: under the same conditions, and to the same end."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,10 +6,43 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from odel2o.errors import SolveError
+
+OF_LONGEST_STEP, ROUNDING_UNITS = 1e-3, 100
+FIELD_CHANGED = (
+    "the field has changed since the solve, and this adjoint must take its steps again. Call "
+    "backward before you change or recompute what it reads (a loop's variable, an attribute, train "
+    "or eval mode), draw random numbers from PyTorch's default generator only, or use odeint or "
+    "adjoint='backprop'"
+)
 Draws = list[Tensor]  # the state of the CPU's default generator, then of the device's
 
 
+class Drift:
+    """How far steps that are taken again, from the last to the first, end from where they did."""
+
+    def __init__(self, end: Tensor) -> None:
+        self.end: Tensor | None = end
+        self.size = end.detach().abs().max()
+        self.distances: list[Tensor] = []
+
+    @torch.no_grad()
+    def note(self, y0: Tensor, y1: Tensor, leads_on: bool) -> None:
+        if leads_on and self.end is not None:
+            self.distances += torch.dist(y1, self.end, torch.inf), torch.dist(y1, y0, torch.inf)
+        self.end = y0
+
+    def check(self) -> None:
+        if self.distances:
+            gap, longest = torch.stack(self.distances).nan_to_num(0, 0, 0).view(-1, 2).amax(dim=0)
+            rounding = ROUNDING_UNITS * torch.finfo(gap.dtype).eps * self.size
+            if gap > OF_LONGEST_STEP * longest + rounding:
+                raise SolveError(FIELD_CHANGED)
+
+
 class Replay:
+    """PyTorch's global state as the solve met it."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.autocast = torch.is_autocast_enabled(device.type)

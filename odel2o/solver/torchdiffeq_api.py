@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odel2o.errors import InputError
+from odel2o.errors import InputError, SolveError
 from odel2o.solver.api import solve
 from odel2o.solver.control import to_host
 from odel2o.solver.events import Event
@@ -175,7 +175,13 @@ def _along_moving_grid(
             slope = field((start + length * fraction).to(fraction), y)
             return length * slope if isinstance(slope, Tensor) else tuple(length * s for s in slope)
 
-        return solve(stretched, y, 0, 1, method, step=1).y
+        solution = solve(stretched, y, 0, 1, method, step=1, on_failure="status")
+        if solution.failures:
+            raise SolveError(
+                f"the solution turned NaN or infinite in the step from t = {start.item():.9g}: "
+                "check the field, or take smaller steps"
+            )
+        return solution.y
 
     steps, nodes = Iteration(take_step), np.arange(len(t))
     return solve(steps, y0, 0, len(t) - 1, "euler", step=1, save_at=nodes, adjoint=adjoint).ys

@@ -90,7 +90,7 @@ def _identity(kind: str, settings: dict[str, Any], data: dict[str, Any]) -> str:
     return json.dumps(
         json.loads(
             to_json([kind, settings, data]),
-            object_hook=lambda fields: {k: v for k, v in fields.items() if k != "path"},
+            object_hook=lambda fields: {k: v for k, v in fields.items() if not k.endswith("path")},
             parse_float=lambda digits: float(f"{float(digits):.9g}"),
         )
     )
