@@ -6,7 +6,7 @@ The state is never integrated backwards, which would explode on a damped system.
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,9 +99,9 @@ class StepAdjoint(Backprop):
                     n for n in self.checkpoints if n % self.spacing and n not in self.pinned
                 ]:
                     del self.checkpoints[old]
-        if number == 0:
-            self.first_pair = step.y0, carry
         after = self.advance(step, carry, rejected)
+        if number == 0:
+            self.first_step = step.y0, carry, after[0]
         self.end = after[0]
         return after
 
@@ -127,7 +127,7 @@ class StepAdjoint(Backprop):
         if self.first_slope is not None:
             self.closure.note_leaves(self.first_slope, [self.start[0]])
         # A field may flag the solver's own states as needing gradients; they are not parameters.
-        kept = [*self.stored, *self.checkpoints.values(), self.first_pair, self.readings]
+        kept = [*self.stored, *self.checkpoints.values(), self.first_step, self.readings]
         ours = {id(item) for group in kept if isinstance(group, tuple | list) for item in group}
         tensors = [tensor for tensor in self.closure.seen.values() if id(tensor) not in ours]
         start, self.start, self.first_slope = self.start, None, None
@@ -146,22 +146,22 @@ class StepAdjoint(Backprop):
         self.drift.check()
         return pair
 
-    def check_closure(self, tensors: Sequence[Tensor]) -> None:
-        """Gradients stop at the computed tensors that the solve read, so the field must still
-        read those, and not equal ones that were computed again."""
+    def check_first_step(self, tensors: Sequence[Tensor]) -> None:
+        """A change may have died out by the next checkpoint, but it shows here.
 
-        def read_now() -> dict[int, Tensor]:
-            with ClosureWatch() as watch:
-                y, carry = (x if x is None else x.detach() for x in self.first_pair)
-                self.retake(self.entries[0], cast(Tensor, y), carry)
-            return dict(watch.seen)
-
-        if computed := {id(tensor) for tensor in tensors if not tensor.is_leaf}:
-            read = read_now()
-            others = read.keys() - set(map(id, tensors))
-            # What a call makes and keeps differs in a second call; what it is given does not.
-            if computed - read.keys() and others and others & read_now().keys():
-                raise SolveError(FIELD_CHANGED)
+        Gradients stop at the computed tensors that the solve read, so the field must also still
+        read those, and not equal ones that were computed again.
+        """
+        entry, (y0, carry, y1) = self.entries[0], self.first_step
+        with ClosureWatch() as watch:
+            step = self.retake(entry, y0, carry)
+        drift = Drift(y1)
+        drift.note(y0, self.advance(step, carry, entry.rejected)[0], leads_on=True)
+        drift.check()
+        read = set(watch.seen) - {id(y0), id(carry)}
+        dropped = any(not tensor.is_leaf and id(tensor) not in read for tensor in tensors)
+        if dropped and read - set(map(id, tensors)):
+            raise SolveError(FIELD_CHANGED)
 
     def _in_reverse(self) -> Iterator[tuple[Entry, Any]]:
         end = len(self.entries)
@@ -216,7 +216,7 @@ class _Adjoint(torch.autograd.Function):
         # Unpacking raises if a parameter was changed in place since the solve.
         if ctx.saved_tensors is None or all(cotangent is None for cotangent in cotangents):
             return None, None, None, *gradients.totals
-        ctx.tape.check_closure(ctx.closure)
+        ctx.tape.check_first_step(ctx.closure)
         with gradients.collecting():
             y0, carry = ctx.tape.backward(cotangents, gradients)
         return None, y0, carry, *gradients.totals

@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 
 class ClosureWatch(TorchFunctionMode):
-    """Notes each argument that needs a gradient. Those that outlive the call came from outside."""
+    """Notes each argument that needs a gradient, unless a watched call made it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(
         self,
@@ -28,12 +29,19 @@ class ClosureWatch(TorchFunctionMode):
         self.note(args)
         if kwargs:
             self.note(kwargs.values())
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.requires_grad and id(result) not in self.seen:
+            self.made[id(result)] = result
+        return result
 
     def note(self, values: Iterable[Any]) -> None:
         for value in values:
             if isinstance(value, Tensor):
-                if value.requires_grad and id(value) not in self.seen:
+                if (
+                    value.requires_grad
+                    and id(value) not in self.seen
+                    and id(value) not in self.made
+                ):
                     self.seen[id(value)] = value
             elif isinstance(value, list | tuple):
                 self.note(value)

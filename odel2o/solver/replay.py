@@ -8,7 +8,7 @@ from torch import Tensor
 
 from odel2o.errors import SolveError
 
-OF_LONGEST_STEP, ROUNDING_UNITS = 1e-3, 100
+OF_LONGEST_STEP, ROUNDING_UNITS = 1e-2, 100
 FIELD_CHANGED = (
     "the field has changed since the solve, and this adjoint must take its steps again. Call "
     "backward before you change or recompute what it reads (a loop's variable, an attribute, train "

@@ -79,3 +79,23 @@ def test_dates_beside_many_sparse_columns(tmp_path):
     rare = scipy.sparse.csr_array(([1.0], ([0], [5000])), (COUNT, 5001))
     found = fitted(tmp_path, scipy.sparse.csr_matrix(scipy.sparse.hstack((raw, rare))), labels)
     np.testing.assert_allclose(found[:2] * [8, 1], reference(features, labels)[:2], rtol=0.01)
+
+
+def test_the_rounding_of_a_redundant_column_is_not_fitted(tmp_path):
+    features, _ = sample()
+    targets = features @ [1, -1, 0] + np.random.default_rng(1).normal(size=COUNT)
+    celsius = 20 + 8 * features[:, 0]
+    raw = np.column_stack((celsius, 1.8 * celsius + 32, features[:, 1:])).astype(np.float32)
+    found = fitted(tmp_path, raw, targets, loss="lp", power=2)
+    expected = features @ np.linalg.lstsq(features, targets)[0]
+    np.testing.assert_allclose(raw.astype(float).round(2) @ found, expected, atol=0.02)
+
+
+def test_many_sparse_columns_with_long_tails(tmp_path):
+    rng = np.random.default_rng(0)
+    features = scipy.sparse.random(3000, 1010, 0.008, "csr", random_state=0)
+    features.data = np.exp(2 * rng.normal(size=features.nnz))
+    targets = features @ rng.normal(size=1010) + rng.normal(size=3000)
+    found = fitted(tmp_path, features, targets, loss="lp", power=2, rows=50)
+    least = np.linalg.lstsq(features.toarray(), targets)[1][0]
+    assert np.sum((features @ found - targets) ** 2) == pytest.approx(least, rel=1e-4)

@@ -100,3 +100,17 @@ def test_an_archive_with_other_arrays_names_them(tmp_path):
     _, columns = read_labelled([file], ignore=["Names", "v"])
     (rows,), _ = read_labelled([file], known=columns)
     assert rows.features.tolist() == FEATURES and rows.labels.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1,2,target\n0.5,0.0,2.0,1\n0.0,1.0,0.0,0\n0.0,0.0,0.0,1\n",
+        "0,1,2,target\n0.5,0.0,2.0,y\n0.0,1.0,0.0,n\n0.0,0.0,0.0,y\n",
+        "1990,2000,2010,target\n0.5,0,2,1\n0,1,0,0\n0,0,0,1\n",
+        ",u,v,w,target\n0,0.5,0,2,1\n1,0,1,0,0\n0,0,0,0,1\n",
+    ],
+)
+def test_numbers_that_name_rows_or_columns_are_no_data(text, tmp_path):
+    (rows,), columns = read(tmp_path, {"a.csv": text.encode()})
+    assert rows.features.tolist() == FEATURES and columns.label == "target"

@@ -78,3 +78,10 @@ def test_overwriting_drops_the_old_report_and_keeps_the_users_files(tmp_path):
     assert (run / "notes.txt").exists() and list(run.glob("report/*")) == [
         run / "report/thesis.tex"
     ]
+
+
+def test_a_run_is_not_replaced_from_inside(tmp_path, monkeypatch):
+    write_run(tmp_path, RUN)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="from inside"):
+        write_run(".", RUN, overwrite=True)

@@ -161,9 +161,10 @@ def test_a_mask_among_the_images_is_not_trained_on(tmp_path):
     np.save(tmp_path / "scans.npy", mri.phantoms(4, (16, 16)))
     np.save(tmp_path / "mask.npy", mri.make_mask("radial", (16, 16), 0.4))
     mri.train(tmp_path, tmp_path / "mask.npy", tmp_path / "run", stages=1, steps=0, progress=False)
-    assert "mask.npy" not in (tmp_path / "run/run.json").read_text()
+    assert "mask.npy" not in str(odel2o.load(tmp_path / "run").data["training"])
 
 
-def test_the_answer_does_not_replace_the_training_images(run):
+@pytest.mark.parametrize("name", ["images.npy", "mask.npy"])
+def test_the_answer_does_not_replace_a_training_file(name, run):
     with pytest.raises(InputError, match="is an input"):
-        mri.reconstruct(run, KSPACE, run.parent / "images.npy")
+        mri.reconstruct(run, KSPACE, run.parent / name)

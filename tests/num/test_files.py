@@ -160,3 +160,9 @@ def test_an_edge_list_may_have_the_index_of_pandas(columns, square, file):
     network = num.network(file("indexed.csv", edges.to_csv()), default_capacity=1)
     assert network.flows == square.flows
     assert (network.capacity == (square.capacity if columns == 3 else 1)).all()
+
+
+def test_the_header_that_pandas_gives_unnamed_columns_is_no_link(file):
+    edges = pd.DataFrame([(0, 2, 10.0), (2, 1, 10.0), (1, 3, 10.0)])
+    assert len(num.network(file("a.csv", edges.to_csv(index=False))).capacity) == 6
+    assert len(num.network(file("b.csv", "0,1,2\n1,2,2.5\n2,3,1.5\n")).capacity) == 6

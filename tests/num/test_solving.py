@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from odel2o import InputError, num
+from odel2o import InputError, SolveError, num
 from odel2o.num.scaled import NotCertified
+from odel2o.unrolled.num import net
 
 
 def test_admm_finds_the_worked_optimum():
@@ -151,3 +152,25 @@ def test_running_out_of_iterations_warns_and_stays_feasible(model, demands):
     with pytest.warns(NotCertified, match="1 of 1 matrices"):
         answer = model.solve(demands[0], 1e-10, max_iterations=2)
     assert answer.load[0] <= 1 and answer.iterations[0] == 6
+
+
+def unequal_mesh(decades, seed):
+    graph, rng = nx.petersen_graph(), np.random.default_rng(seed)
+    nx.set_edge_attributes(
+        graph, {e: 10 ** -rng.uniform(0, decades) for e in graph.edges}, "capacity"
+    )
+    return num.network(graph)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_capacities_of_many_sizes_are_certified(seed):
+    network = unequal_mesh(5, seed)
+    model = num.train(network, layers=3, steps=2, progress=False)
+    answer = model.solve(num.gravity_demands(network, 2, seed=5), max_iterations=10_000)
+    assert answer.gap.max() <= 1e-3 and answer.load.max() <= 1
+
+
+def test_a_mean_matrix_with_no_prices_names_the_cause(monkeypatch):
+    monkeypatch.setattr(net, "ANCHOR_ITERATIONS", 1)
+    with pytest.raises(SolveError, match="capacities differ"):
+        num.train(unequal_mesh(8, 0), steps=0, progress=False)

@@ -12,16 +12,20 @@ MIXING = {
     "one way": (lambda t, y: torch.stack((y[1], -y[1])), [0.0, 1.0]),
     "positions and speeds": (lambda t, y: torch.cat((y[2:], -y[:2])), [1.0, 2.0, 0.5, 0.0]),
     "predators": (lambda t, y: torch.stack((y[0] - y.prod(), y.prod() - y[1])), [3.0, 1.0]),
+    "small beside large": (
+        lambda t, y: torch.stack((y[0] - y[0] ** 2 / 999, y[0] / 99)),
+        [9.0, 0.0],
+    ),
     "time on the wrong axis": (lambda t, y: -t * y, [[1.0, 2.0], [3.0, 0.1]]),
 }
 
 
 @pytest.mark.parametrize("name", MIXING)
-@pytest.mark.parametrize("t1", [0.3, 20.0])
-def test_a_field_that_mixes_rows_is_refused(name, t1):
+@pytest.mark.parametrize(("t1", "method"), [(0.3, "dopri5"), (20, "dopri5"), (3, "rodas4")])
+def test_a_field_that_mixes_rows_is_refused(name, t1, method):
     field, y0 = MIXING[name]
     with pytest.raises(InputError, match=r"mixes the rows.*y0\[None\]"):
-        solve(field, torch.tensor(y0), 0, t1)
+        solve(field, torch.tensor(y0), 0, t1, method)
 
 
 def test_rows_may_mix_where_they_share_their_steps():
@@ -85,3 +89,42 @@ def test_a_grid_of_steps_has_the_gradient_of_the_numbers_returned(integrate, met
     t = direction * torch.tensor([0.1, 0.5, 0.7, 1.5], dtype=torch.float64)
     torch.testing.assert_close(states(t), states(moving := t.clone().requires_grad_()))
     assert torch.autograd.gradcheck(states, moving)
+
+
+@pytest.mark.parametrize("adjoint", ["stored", "checkpoint"])
+def test_a_change_that_shows_only_midway_is_refused(adjoint):
+    rate, pulse = torch.tensor(1.0, requires_grad=True), {"height": 1.0}
+
+    def field(t, y):
+        return pulse["height"] * torch.exp(-9 * (t - 3) ** 2) - rate * y
+
+    ys = solve(field, torch.ones(1), 0, 20, save_at=[4.0, 20.0], adjoint=adjoint).ys
+    pulse["height"] = 2.0
+    with pytest.raises(SolveError, match="changed since the solve"):
+        ys.sum().backward()
+
+
+def test_a_tensor_that_was_computed_again_is_refused():
+    logarithm = torch.tensor(0.3, requires_grad=True)
+    held = {"rate": logarithm.exp()}
+    y = solve(lambda t, y: -held["rate"] * y, torch.ones(1), 0, 1, adjoint="stored").y
+    held["rate"] = logarithm.exp()
+    with pytest.raises(SolveError, match="recompute"):
+        y.backward()
+
+
+def test_a_field_may_keep_what_it_computes():
+    stiffness, kept = torch.tensor(0.5, dtype=torch.float64, requires_grad=True), {}
+
+    def field(t, y):
+        kept["energy"] = stiffness * y.square().sum()
+        return -torch.autograd.grad(kept["energy"], y)[0]
+
+    solve(field, torch.ones(1).double(), 0, 1, adjoint="checkpoint").y.backward()
+    assert stiffness.grad.item() == pytest.approx(-2 / np.e, rel=1e-4)
+
+
+def test_a_blow_up_on_a_moving_grid_names_its_time():
+    t = torch.tensor([0.0, 1.5, 2.0, 3.0], requires_grad=True)
+    with pytest.raises(SolveError, match=r"from t = 1\.5"):
+        odeint(lambda t, y: y / (t - 1.5), torch.ones(1), t, method="euler")

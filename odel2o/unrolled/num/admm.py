@@ -36,8 +36,8 @@ def automatic_steps(problem: Problem, sizes: Tensor, theta: float = THETA) -> St
 
     For any positive path rates a and link prices p, Cauchy-Schwarz shows that diag(mu) -
     R^T diag(rho) R is positive semidefinite when rho = p / (R a) and mu = (R^T p) / a. Here p is
-    a rough price, and a the flow's rough rate, cut down on paths through much thinner links.
-    Such a path would set the pace of its whole flow if the flow's paths shared one mu.
+    a rough price, and a what the flow would buy at the path's rough price. With the flow's whole
+    rate for a, a big flow's spare path through a thin link would slow the flows that need it.
     """
     routing = problem.routing
     per_hop = 1 / torch.as_tensor(routing.slot_hops).to(sizes)
@@ -45,7 +45,8 @@ def automatic_steps(problem: Problem, sizes: Tensor, theta: float = THETA) -> St
     rates, prices = _estimate(problem, sizes, per_hop)
     # With each of P paths at its flow's whole rate, an ordinary link's load is about P.
     ordinary = 2 * routing.shape[0]
-    amounts = ordinary * problem.shrink(has_path * rates[:, None] / ordinary)
+    bought = problem.bought(routing.path_prices(prices), sizes[:, None]).minimum(rates[:, None])
+    amounts = ordinary * problem.shrink(has_path * bought / ordinary)
     crossing = routing.link_sums(amounts)
     unused = crossing == 0
     crossing = crossing + unused

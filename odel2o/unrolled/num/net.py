@@ -12,11 +12,12 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from odel2o.errors import SolveError
 from odel2o.problems.num.problem import Problem
 from odel2o.solver.api import solve
 from odel2o.solver.field import Iteration
 from odel2o.unrolled.num.admm import run_admm
-from odel2o.unrolled.num.certificate import Certificate
+from odel2o.unrolled.num.certificate import BOUND, Certificate
 from odel2o.unrolled.num.state import Layer, unpack
 
 ANCHOR_GAP, ANCHOR_ITERATIONS = 1e-5, 5000
@@ -44,6 +45,12 @@ class Net(ABC):
         zeros = {name: mean_sizes.new_zeros(shape) for name, shape in shapes.items()}
         certificate = Certificate(problem, mean_sizes[None])
         run_admm(certificate, ANCHOR_GAP, ANCHOR_ITERATIONS)
+        if not certificate.best[0, BOUND].isfinite():
+            spread = problem.capacity.max() / problem.capacity[problem.capacity > 0].min()
+            raise SolveError(
+                f"ADMM found no prices for the mean matrix. The capacities differ "
+                f"{spread:.2g}-fold: remove the thinnest links, or lower the largest capacities"
+            )
         x, z = certificate.x[0], certificate.z[0]
         anchor = {"sizes": mean_sizes, "split": x / x.sum(0), "rates": x.sum(0), "prices": z}
         return cls(problem, anchor | cls.extend_anchor(problem, anchor), zeros)
