@@ -23,6 +23,7 @@ COMMA_NUMBER = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
 POINT_NUMBER = re.compile(r"[+-]?[\d.]*\.\d+(,\d+)?")
 COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, as #DIV/0! is
 WHOLE = re.compile(r"[+-]?\d+")
+PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?", re.IGNORECASE)
 ROW_NUMBERS = "Unnamed: 0"
 MISSING = ("n/a", "#n/a", "null", "none", "?", "-")
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -152,23 +153,21 @@ def _is_header(rows: list[list[str]]) -> bool:
 
 
 def _is_numbered_header(rows: list[list[str]]) -> bool:
-    """Rising whole numbers, such as years or pandas' 0, 1, 2, and then perhaps some names."""
-    indexed = rows[0][0] == ""
-    top, *rest = (row[indexed:] for row in rows)
-    numbers, columns = list(map(int, takewhile(WHOLE.fullmatch, top))), [*zip(*rest, strict=False)]
-    count = len(numbers)
-    if (
-        count < 3
-        or not rest
-        or any(NUMBER.fullmatch(n) or n.lower() in MISSING for n in top[count:])
-    ):
+    """Evenly rising numbers, such as years or pandas' 0, 1, 2, and then perhaps some names."""
+    columns = [cells for cells in zip(*rows, strict=False) if cells[0]]
+    numbered = list(takewhile(lambda cells: PLAIN_NUMBER.fullmatch(cells[0]), columns))
+    named, gaps = columns[len(numbered) :], np.diff([float(cells[0]) for cells in numbered])
+    if len(rows) < 2 or len(gaps) < 2 or gaps[0] <= 0 or not np.allclose(gaps, gaps[0]):
         return False
-    if any(any(cells) and all(map(NUMBER.fullmatch, cells)) for cells in columns[count:]):
-        return numbers == sorted(set(numbers))  # a name above numbers is no data
+    if any(NUMBER.fullmatch(name) or name.lower() in MISSING for name, *_ in named):
+        return False
+    if any(any(cells) and all(map(NUMBER.fullmatch, cells)) for _, *cells in named):
+        return True  # a name above numbers is no data
     # pandas writes no float without a fraction.
-    floats = [cells for cells in columns[:count] if not any(map(WHOLE.fullmatch, cells))]
+    floats = [cells for _, *cells in numbered if not any(map(WHOLE.fullmatch, cells))]
     padded = any(cell.endswith(".0") for cell in chain(*floats))
-    return numbers == list(range(count)) and (padded or len(floats) == count)
+    counted = all(cells[0] == str(place) for place, cells in enumerate(numbered))
+    return counted and (padded or len(floats) == len(numbered))
 
 
 def without_row_numbers(frame: pd.DataFrame) -> pd.DataFrame:
