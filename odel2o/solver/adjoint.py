@@ -101,7 +101,7 @@ class StepAdjoint(Backprop):
                     del self.checkpoints[old]
         after = self.advance(step, carry, rejected)
         if number == 0:
-            self.first_step = step.y0, carry, after[0]
+            self.first_step = step.y0.clone(), carry, after[0]  # the caller may reuse y0
         self.end = after[0]
         return after
 

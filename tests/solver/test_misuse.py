@@ -128,3 +128,10 @@ def test_a_blow_up_on_a_moving_grid_names_its_time():
     t = torch.tensor([0.0, 1.5, 2.0, 3.0], requires_grad=True)
     with pytest.raises(SolveError, match=r"from t = 1\.5"):
         odeint(lambda t, y: y / (t - 1.5), torch.ones(1), t, method="euler")
+
+
+def test_y0_may_be_reused_before_a_checkpointed_backward_pass():
+    rate, y0 = torch.tensor(1.0, requires_grad=True), torch.ones(1)
+    y = solve(lambda t, y: -rate * y, y0, 0, 1, "euler", step=0.5, adjoint="checkpoint").y
+    y0.zero_()
+    assert torch.autograd.grad(y, rate)[0].item() == pytest.approx(-0.5)
