@@ -114,6 +114,8 @@ def fit(
         f"gradient norm {result.gradient_norm:.2g}, {result.evaluations} evaluations"
         + (f", Newton steps: {result.newton_steps}." if result.newton_steps else ".")
     )
+    if result.caveat:
+        print(result.caveat)
 
 
 @app.command()

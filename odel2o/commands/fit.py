@@ -26,6 +26,7 @@ class Fit:
     evaluations: int
     reading: str  # which columns were the features and the label
     newton_steps: int  # each built a Hessian, which `evaluations` does not count
+    caveat: str  # why the coefficients are not the minimum, if they are known not to be
 
 
 def fit(
@@ -69,7 +70,9 @@ def fit(
         write_npy(out, coefficients)
     loss = minima.value.item() * model.target_scale ** settings["power"]
     norm, reading = minima.gradient_norm.item(), describe_reading(record)
-    return Fit(coefficients, loss, norm, descent.evaluations, reading, descent.newton_steps)
+    return Fit(
+        coefficients, loss, norm, descent.evaluations, reading, descent.newton_steps, descent.caveat
+    )
 
 
 def _in_other_units(rows: Rows, ratio: np.ndarray) -> np.ndarray:

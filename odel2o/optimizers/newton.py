@@ -13,7 +13,6 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from odel2o.errors import SolveError
 from odel2o.flows.metric import Metric
 from odel2o.optimizers.learned import minimize
 from odel2o.optimizers.search import Policy
@@ -25,7 +24,8 @@ from odel2o.progress import progress_bar
 
 SMALL_GAIN = 1e-4  # of the loss
 EXACT = 1e-6  # of the first loss: a fit this close is not taken further
-FIRST_ROUND, ROUNDS, QUIET_ENTRIES = 25, 11, 10**6
+FIRST_ROUND, FEWEST_ROUNDS, MOST_ROUNDS = 25, 3, 11
+WORK, QUIET_ENTRIES = 1e10, 10**6  # evaluations times entries; entries
 SIGNIFICANT = 9.0  # three standard errors, squared
 MOST_COLUMNS, WIDE_FILL = 1000, 0.1
 MOST_STEPS, MOST_HALVINGS = 60, 40
@@ -41,6 +41,7 @@ class Descent:
     x: Tensor
     newton_steps: int = 0
     evaluations: int = 0
+    caveat: str = ""  # why `x` is not the minimum, if it is not
 
     def finish(self) -> None:
         """Go on until only a small gain is left."""
@@ -49,19 +50,27 @@ class Descent:
         self._move_block(chosen, block)
         if tasks.dimension <= MOST_COLUMNS:
             return
+        if separating := _separating_columns(tasks):
+            self.caveat = (
+                f"The loss has no minimum, as {separating:,} columns each point to one class only. "
+                "The fit stops at the run's tolerance; train with --l2 to get a minimum."
+            )
+            return
         first = value = tasks.value(self.x).item()
-        with progress_bar("fitting", ROUNDS, tasks.matrix.size > QUIET_ENTRIES) as update:
-            for number in range(ROUNDS):
+        affordable = int(np.log2(WORK / FIRST_ROUND / tasks.matrix.size))
+        rounds = min(max(affordable, FEWEST_ROUNDS), MOST_ROUNDS)
+        with progress_bar("fitting", rounds, tasks.matrix.size > QUIET_ENTRIES) as update:
+            for number in range(rounds):
                 self._move_all(FIRST_ROUND << number)
                 self._move_block(chosen, block)
                 before, value = value, tasks.value(self.x).item()
                 if before - value <= SMALL_GAIN * _size_of_loss(tasks, value + EXACT * first):
-                    update(ROUNDS)
+                    update(rounds)
                     return
                 update(number + 1, f"loss {value:.6g}")
-        raise SolveError(
-            f"the loss is still falling after {self.evaluations:,} evaluations, as the columns are "
-            "badly conditioned: train with --l2, or give a --tol to stop at"
+        self.caveat = (
+            f"This is not the minimum: the last round lowered the loss by {1 - value / before:.2%}."
+            " The columns are badly conditioned; train with a larger --l2."
         )
 
     def _move_all(self, evaluations: int) -> None:
@@ -103,6 +112,15 @@ def _size_of_loss(tasks: LinearTasks, value: float) -> float:
         return value
     positive = (tasks.labels > 0).mean()
     return float(scipy.special.entr([positive, 1 - positive]).sum())
+
+
+def _separating_columns(tasks: LinearTasks) -> int:
+    """Each one's coefficient lowers an unpenalised logistic loss for ever. Rare columns do that."""
+    if tasks.power != LOGISTIC or tasks.l2:
+        return 0
+    signs = tasks.matrix.sign() if scipy.sparse.issparse(tasks.matrix) else np.sign(tasks.matrix)
+    entries = abs(signs).sum(axis=0)
+    return int(np.count_nonzero((abs(tasks.labels @ signs) == entries) & (entries > 0)))
 
 
 def _fullest_columns(matrix: Any) -> np.ndarray:

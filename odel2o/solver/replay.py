@@ -24,20 +24,21 @@ class Drift:
     def __init__(self, end: Tensor) -> None:
         self.end: Tensor | None = end
         self.size = end.detach().abs().max()
-        self.distances: list[Tensor] = []
+        # Updated in place: a small tensor for each step would pin the memory freed around it.
+        self.largest = end.new_zeros(2)
 
     @torch.no_grad()
     def note(self, y0: Tensor, y1: Tensor, leads_on: bool) -> None:
         if leads_on and self.end is not None:
-            self.distances += torch.dist(y1, self.end, torch.inf), torch.dist(y1, y0, torch.inf)
+            distances = torch.stack([torch.dist(y1, y, torch.inf) for y in (self.end, y0)])
+            torch.fmax(self.largest, distances, out=self.largest)
         self.end = y0
 
     def check(self) -> None:
-        if self.distances:
-            gap, longest = torch.stack(self.distances).nan_to_num(0, 0, 0).view(-1, 2).amax(dim=0)
-            rounding = ROUNDING_UNITS * torch.finfo(gap.dtype).eps * self.size
-            if gap > OF_LONGEST_STEP * longest + rounding:
-                raise SolveError(FIELD_CHANGED)
+        gap, longest = self.largest
+        rounding = ROUNDING_UNITS * torch.finfo(gap.dtype).eps * self.size
+        if gap > OF_LONGEST_STEP * longest + rounding:
+            raise SolveError(FIELD_CHANGED)
 
 
 class Replay:

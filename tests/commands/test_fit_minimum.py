@@ -7,6 +7,7 @@ from sklearn.datasets import dump_svmlight_file
 from sklearn.linear_model import LogisticRegression
 
 import odel2o
+from odel2o.optimizers import newton
 
 COUNT = 1000
 
@@ -99,3 +100,16 @@ def test_many_sparse_columns_with_long_tails(tmp_path):
     found = fitted(tmp_path, features, targets, loss="lp", power=2, rows=50)
     least = np.linalg.lstsq(features.toarray(), targets)[1][0]
     assert np.sum((features @ found - targets) ** 2) == pytest.approx(least, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("l2", "caveat"), [(0, "no minimum"), (1e-9, "not the minimum"), (0.01, "")]
+)
+def test_a_wide_fit_says_when_it_is_not_the_minimum(l2, caveat, tmp_path, monkeypatch):
+    monkeypatch.setattr(newton, "SMALL_GAIN", 1e-9 if caveat else 1e-4)
+    monkeypatch.setattr(newton, "WORK", 1)
+    features = scipy.sparse.random(COUNT, 2000, 0.002, "csr", random_state=0)
+    dump_svmlight_file(features, np.arange(COUNT) % 2, str(file := tmp_path / "data"))
+    result = odel2o.fit(odel2o.train(file, l2=l2, rows=50, steps=0, progress=False), file)
+    assert caveat in result.caveat and bool(result.caveat) == bool(caveat)
+    assert result.gradient_norm <= 3e-4
