@@ -118,9 +118,10 @@ def _separating_columns(tasks: LinearTasks) -> int:
     """Each one's coefficient lowers an unpenalised logistic loss for ever. Rare columns do that."""
     if tasks.power != LOGISTIC or tasks.l2:
         return 0
-    signs = tasks.matrix.sign() if scipy.sparse.issparse(tasks.matrix) else np.sign(tasks.matrix)
-    entries = abs(signs).sum(axis=0)
-    return int(np.count_nonzero((abs(tasks.labels @ signs) == entries) & (entries > 0)))
+    positive = tasks.labels > 0
+    above, below = tasks.matrix > 0, tasks.matrix < 0  # products of booleans say "any"
+    up, down = (rows @ above | ~rows @ below for rows in (positive, ~positive))
+    return int(np.count_nonzero(up != down))
 
 
 def _fullest_columns(matrix: Any) -> np.ndarray:
