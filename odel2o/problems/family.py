@@ -121,8 +121,10 @@ def task_size(wanted: int, *parts: Rows) -> int:
 
 def column_scale(features: Any, empty: Any = 1.0) -> np.ndarray:
     """Each column's largest absolute value, or `empty` where that is zero."""
-    largest = abs(features).max(axis=0)
-    largest = largest.toarray() if scipy.sparse.issparse(largest) else largest
+    if scipy.sparse.issparse(features):
+        largest = abs(features).max(axis=0).toarray()
+    else:  # with no copy
+        largest = np.maximum(features.max(axis=0), -features.min(axis=0))
     return np.where(largest > 0, largest, empty).ravel()
 
 
