@@ -27,7 +27,8 @@ ADAPTIVE_OPTIONS = {
     "max_step": "max_step",
     "max_num_steps": "max_steps",
 }
-FIXED_OPTIONS = ("step_size", "grid_constructor", "interp")
+STEP_OPTIONS = ("step_size", "grid_constructor")
+FIXED_OPTIONS = (*STEP_OPTIONS, "interp")
 # Values that ask for what the solver does anyway.
 HARMLESS_OPTIONS = {
     "min_step": 0,
@@ -145,10 +146,9 @@ def _integrate(
             tolerance = layout.spread(tolerance)
             tolerance = tolerance.split(layout.sizes, dim=1) if layout.is_tuple else tolerance
         settings[name] = tolerance
-    if t.requires_grad and settings.get("step") is t and method not in ADAMS_CORRECTS:
+    own_steps = any((options or {}).get(name) is not None for name in STEP_OPTIONS)
+    if t.requires_grad and "step" in settings and not own_steps and method not in ADAMS_CORRECTS:
         return restore(_along_moving_grid(field, start, t, settings["method"], adjoint))
-    if isinstance(settings.get("step"), Tensor) and settings["step"].dim():
-        settings["step"] = to_host(settings["step"])
     if event_fn is None:
         end = t[-1].detach()
         return restore(solve(field, start, t[0], end, save_at=t, adjoint=adjoint, **settings).ys)
@@ -229,7 +229,9 @@ def _settings(
         raise InputError(f"option interp={interp!r} is not supported with method {method!r}")
     step = options.get("step_size")
     if step is None:
-        step = options["grid_constructor"](func, y0, t) if "grid_constructor" in options else t
+        step = to_host(
+            options["grid_constructor"](func, y0, t) if "grid_constructor" in options else t
+        )
     if tableau is not None and method != "euler" and interp == "linear":
         return {"method": _with_linear_interpolant(tableau), "step": step}
     return {"method": method, "step": step}

@@ -85,3 +85,10 @@ def test_a_falling_ball(interface):
 def test_what_cannot_be_honoured_is_refused_by_name(options, name):
     with pytest.raises(odel2o.InputError, match=name):
         odel2o.odeint_adjoint(Spiral(), Y0, torch.tensor([0.0, 1.0]), **options)
+
+
+@pytest.mark.parametrize("step", [0.5, torch.tensor(0.5), torch.tensor([0.5])])
+def test_a_step_size_may_be_a_tensor(step):
+    t, options = torch.tensor([0.0, 2.0], requires_grad=True), {"step_size": step}
+    ys = odel2o.odeint(lambda t, y: -y, torch.ones(1), t, method="euler", options=options)
+    assert ys[-1].item() == 0.5**4
