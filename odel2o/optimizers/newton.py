@@ -47,7 +47,9 @@ class Descent:
         """Go on until only a small gain is left."""
         tasks, chosen = self.tasks, _fullest_columns(self.tasks.matrix)
         block = tasks.matrix if len(chosen) == tasks.dimension else tasks.matrix[:, chosen]
-        self._move_block(chosen, block)
+        # An outlier's curvature hides the other rows' gain, by about the factor that it lies out.
+        share = SMALL_GAIN / _farthest_outlier(block) if len(chosen) else SMALL_GAIN
+        self._move_block(chosen, block, share)
         if tasks.dimension <= MOST_COLUMNS:
             return
         if separating := _separating_columns(tasks):
@@ -62,7 +64,7 @@ class Descent:
         with progress_bar("fitting", rounds, tasks.matrix.size > QUIET_ENTRIES) as update:
             for number in range(rounds):
                 self._move_all(FIRST_ROUND << number)
-                self._move_block(chosen, block)
+                self._move_block(chosen, block, share)
                 before, value = value, tasks.value(self.x).item()
                 if before - value <= SMALL_GAIN * _size_of_loss(tasks, value + EXACT * first):
                     update(rounds)
@@ -81,11 +83,10 @@ class Descent:
         minima = minimize(Policy(metric=metric), self.tasks, self.x, 1e-200, evaluations)
         self.x, self.evaluations = minima.x, self.evaluations + int(minima.evaluations)
 
-    def _move_block(self, chosen: np.ndarray, block: Any) -> None:
+    def _move_block(self, chosen: np.ndarray, block: Any, share: float) -> None:
         if not len(chosen):
             return
-        # An outlier's curvature hides the other rows' gain, by about the factor that it lies out.
-        tasks, share = self.tasks, SMALL_GAIN / _farthest_outlier(block)
+        tasks = self.tasks
         value, gradient = self._evaluate(self.x)
         trusted = np.zeros(len(chosen), bool)
         for _ in range(MOST_STEPS):

@@ -30,7 +30,7 @@ class FusedAdjoint(StepAdjoint):
         return self.stepper.attempt(interval, y, carry)
 
     def retake(self, entry: Entry, y: Tensor, carry: Tensor | None) -> Step:
-        return self.stepper.attempt(entry.interval, y, carry)
+        return self.attempt(entry.interval, y, carry)
 
     def keep(self, step: Step, carry: Tensor | None) -> Any:
         # Readings are linear in the step, so their pullback needs its shape and not its slopes.

@@ -9,10 +9,10 @@ from odel2o.errors import InputError
 from odel2o.io.checkpoint import pack_state
 from odel2o.io.files import PathLike, atomic_write
 from odel2o.io.run_folder import (
-    MANIFEST,
     Run,
     check_destination,
     checkpoint_of,
+    holds_run,
     read_run,
     write_run,
 )
@@ -50,7 +50,7 @@ class Destination:
         def read() -> bytes:
             if not self.resume or self.out is None or self.checkpoint is None:
                 return b""
-            if not self.overwrite and (Path(self.out) / MANIFEST).is_file():
+            if not self.overwrite and holds_run(self.out):
                 return pack_state({"finished": asdict(read_run(self.out))})
             return self.checkpoint.read_bytes() if self.checkpoint.exists() else b""
 

@@ -161,7 +161,9 @@ def test_a_mask_among_the_images_is_not_trained_on(tmp_path):
     np.save(tmp_path / "scans.npy", mri.phantoms(4, (16, 16)))
     np.save(tmp_path / "mask.npy", mri.make_mask("radial", (16, 16), 0.4))
     mri.train(tmp_path, tmp_path / "mask.npy", tmp_path / "run", stages=1, steps=0, progress=False)
-    assert "mask.npy" not in str(odel2o.load(tmp_path / "run").data["training"])
+    manifest = json.loads((tmp_path / "run/run.json").read_text())
+    del manifest["data"]["mask_path"]
+    assert "mask.npy" not in str(manifest)
 
 
 @pytest.mark.parametrize("name", ["images.npy", "mask.npy"])

@@ -48,7 +48,7 @@ class Net(ABC):
         if not certificate.best[0, BOUND].isfinite():
             spread = problem.capacity.max() / problem.capacity[problem.capacity > 0].min()
             raise SolveError(
-                f"ADMM found no prices for the mean matrix. The capacities differ "
+                "ADMM found no prices for the mean matrix. The capacities differ "
                 f"{spread:.2g}-fold: remove the thinnest links, or lower the largest capacities"
             )
         x, z = certificate.x[0], certificate.z[0]
